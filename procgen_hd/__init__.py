@@ -1,0 +1,1 @@
+"""Procgen at any resolution."""

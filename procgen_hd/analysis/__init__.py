@@ -1,0 +1,1 @@
+"""Scores and statistics, figures, saliency, dormant neurons and video."""

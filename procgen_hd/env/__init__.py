@@ -1,0 +1,1 @@
+"""Gymnasium envs, their options, and adapters for code written against `procgen`."""

@@ -1,0 +1,1 @@
+"""What every method shares: run folders, checkpoints, logging, evaluation and sweeps."""

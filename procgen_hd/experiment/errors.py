@@ -1,0 +1,35 @@
+"""Failures that the user can act on, shown as one message with no traceback."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+
+
+class UserError(Exception):
+    """The message names the cause and, where there is one, the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+@contextlib.contextmanager
+def blame(flag: str) -> Iterator[None]:
+    """Report an env's refusal of a value as a fault of the flag that gave it."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{flag}: {error}") from None
+
+
+@contextlib.contextmanager
+def clear_errors() -> Iterator[None]:
+    """Wraps a whole command."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

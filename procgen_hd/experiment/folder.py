@@ -1,0 +1,107 @@
+"""The files of a run folder. Loads no torch, so that sweeps and reports can read thousands of folders."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from procgen_hd.experiment.errors import UserError, require
+
+FORMAT_VERSION = 1
+
+CONFIG = "config.json"
+METRICS = "metrics.jsonl"
+EVAL = "eval.jsonl"
+CHECKPOINT = "checkpoint.pt"
+RESULT = "result.json"  # exists only while the run is finished
+LOCK = "lock"
+
+# Linux's `struct flock` for a write lock on the whole file. Open-file locks work over NFS, end with the process
+# however it dies, and can be asked about without being taken.
+_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+
+
+def check_format(record: Any, path: Path) -> None:
+    version = record.get("format_version") if isinstance(record, dict) else None
+    require(isinstance(version, int), f"{path} was not written by Procgen-HD: it has no format version")
+    require(version == FORMAT_VERSION, f"{path} has format version {version}; upgrade procgen-hd to open it")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """config.json or result.json."""
+    try:
+        record = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+    check_format(record, path)
+    return record
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    require((folder / CONFIG).is_file(), f"{folder} is not a run folder: it has no {CONFIG}")
+    return read_record(folder / CONFIG)
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects of a .jsonl log, less a last line that a running or killed run has only half written."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                row = json.loads(line)
+            except ValueError as error:
+                require(not line.endswith(b"\n"), f"{path} is damaged at line {number}: {error}")
+            else:
+                yield row
+
+
+@contextlib.contextmanager
+def replace_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    with replace_atomically(path) as file:
+        file.write(json.dumps(record | {"format_version": FORMAT_VERSION}, indent=2).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    with (folder / LOCK).open("ab") as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise UserError(f"another process is using {folder}") from None
+            raise UserError(f"cannot lock {folder} ({error.strerror}); use a file system with locks") from None
+        yield
+
+
+def is_running(folder: Path) -> bool:
+    try:
+        with (folder / LOCK).open("rb") as file:
+            holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE)
+    except FileNotFoundError:
+        return False
+    return struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / RESULT).exists()

@@ -1,0 +1,45 @@
+"""Finds and loads training scripts: the three shipped ones by name, any other by path."""
+
+import hashlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from procgen_hd.experiment.errors import UserError, require
+
+SHIPPED = ("ppo_procgen_hd", "softmoe_procgen", "vsop_3d")
+
+
+def find_script(script: str | Path) -> Path:
+    """The file at this path or, for a bare shipped name, the installed script."""
+    if str(script) in SHIPPED:
+        # They lie beside the package, in the checkout and in site-packages alike.
+        return Path(__file__).resolve().parents[2] / f"{script}.py"
+    require(Path(script).is_file(), f"no script at {script}; give a path or one of {', '.join(SHIPPED)}")
+    return Path(script).resolve()
+
+
+def script_digest(path: Path) -> str:
+    """A SHA-256 that is the same for any line ending."""
+    return hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
+
+
+def load_script(path: Path) -> ModuleType:
+    """Import a script without training. As under `python SCRIPT`, it can import the files beside it."""
+    name = f"procgen_hd_script_{script_digest(path)[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UserError(f"{path} is not a Python script")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        raise UserError(f"cannot load {path}: {type(error).__name__}: {error}") from None
+    finally:
+        sys.path.remove(str(path.parent))
+    return module
