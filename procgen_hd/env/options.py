@@ -13,8 +13,10 @@ GAMES = (
 )  # fmt: skip
 NUM_ACTIONS = 15
 MIN_RESOLUTION, MAX_RESOLUTION = 16, 1024
-MAX_ENVS = 16384
+MAX_ENVS = 8192
+MAX_BATCH_BYTES = 2**31  # of one step's frames
 MAX_THREADS = 1024
+MAX_SEED = 2**32 - 1
 LEVEL_LIMIT = 2**31 - 1  # level seeds are in [0, LEVEL_LIMIT)
 
 # Exploration is the hard mode on one fixed level.
@@ -72,6 +74,11 @@ def check_mode(game: str, mode: object) -> None:
 
 def check_resolution(resolution: object) -> int:
     return check_int("resolution", resolution, MIN_RESOLUTION, MAX_RESOLUTION)
+
+
+def check_batch_bytes(num_envs: int, resolution: int) -> None:
+    if num_envs * resolution**2 * 3 > MAX_BATCH_BYTES:
+        raise ValueError(f"one step of {num_envs} envs at {resolution} px is over the limit of 2 GiB of frames")
 
 
 @dataclasses.dataclass

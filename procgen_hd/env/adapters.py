@@ -1,0 +1,167 @@
+"""`ProcgenGym3Env` and `ProcgenEnv` with the `procgen` package's signatures and return shapes."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from procgen_hd.env.options import MAX_SEED, NUM_ACTIONS, check_int
+from procgen_hd.env.state import unpack
+from procgen_hd.env.vector import LEVEL_INFO, ProcgenVectorEnv
+
+# The keys that each action presses: nine moves, then six buttons.
+COMBOS = [(*x, *y) for x in (["LEFT"], [], ["RIGHT"]) for y in (["DOWN"], [], ["UP"])] + [(key,) for key in "DAWSQE"]
+
+
+def gym3_type(shape: tuple[int, ...], n: int, dtype: str) -> Any:
+    """gym3's own type where it is installed. It pins numpy 1, so most users get a look-alike."""
+    if importlib.util.find_spec("gym3"):
+        types = importlib.import_module("gym3.types")
+        return types.TensorType(types.Discrete(n, dtype_name=dtype), shape)
+    eltype = SimpleNamespace(n=n, dtype_name=dtype)
+    return SimpleNamespace(eltype=eltype, shape=shape, ndim=len(shape), size=int(np.prod(shape)))
+
+
+class ProcgenGym3Env:
+    """gym3's act/observe interface. It starts playing when it is made."""
+
+    def __init__(
+        self,
+        num: int,
+        env_name: str,
+        center_agent: bool = True,
+        use_backgrounds: bool = True,
+        use_monochrome_assets: bool = False,
+        restrict_themes: bool = False,
+        use_generated_assets: bool = False,
+        paint_vel_info: bool = False,
+        distribution_mode: str = "hard",
+        *,
+        rand_seed: int | None = None,
+        obs_width: int | None = None,
+        obs_height: int | None = None,
+        debug: bool = False,
+        resource_root: str | None = None,
+        **options: Any,
+    ) -> None:
+        if debug or resource_root is not None:
+            raise ValueError("debug and resource_root are not supported: the released engine and art are built in")
+        if obs_width is not None or obs_height is not None:
+            if obs_width != obs_height or "resolution" in options:
+                raise ValueError("frames are square: give equal obs_width and obs_height, or resolution alone")
+            options["resolution"] = obs_width
+        self._envs = ProcgenVectorEnv(
+            env_name,
+            num,
+            center_agent=center_agent,
+            use_backgrounds=use_backgrounds,
+            use_monochrome_assets=use_monochrome_assets,
+            restrict_themes=restrict_themes,
+            use_generated_assets=use_generated_assets,
+            paint_vel_info=paint_vel_info,
+            distribution_mode=distribution_mode,
+            autoreset_mode="SameStep",
+            smooth_render=True,
+            **options,
+        )
+        self.num = self._envs.num_envs
+        self.combos = self.get_combos()
+        seed = None if rand_seed is None else check_int("rand_seed", rand_seed, -(2**31), MAX_SEED) & MAX_SEED
+        self._frames, self._info = self._envs.reset(seed=seed)
+        self._reward, self._first = np.zeros(self.num, np.float32), np.ones(self.num, bool)
+
+    @functools.cached_property
+    def ob_space(self) -> Any:
+        frames = gym3_type(self._frames.shape[1:], 256, "uint8")
+        return importlib.import_module("gym3.types").DictType(rgb=frames) if importlib.util.find_spec("gym3") else {"rgb": frames}
+
+    @functools.cached_property
+    def ac_space(self) -> Any:
+        return gym3_type((), NUM_ACTIONS, "int32")
+
+    def act(self, ac: Any) -> None:
+        frames = np.empty_like(self._frames)
+        actions = np.asarray(ac)
+        if actions.dtype.kind == "f" and (np.abs(actions) < NUM_ACTIONS).all() and (actions % 1 == 0).all():
+            actions = actions.astype(np.int32)  # as Procgen does, so old code passes np.zeros(num)
+        self._reward, terminated, truncated, self._info = self._envs.step_into(actions, frames)
+        self._frames, self._first = frames, terminated | truncated
+
+    def observe(self) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
+        return self._reward.copy(), {"rgb": self._frames.copy()}, self._first.copy()
+
+    def get_info(self) -> list[dict[str, Any]]:
+        columns = {name: self._info[name] for name in LEVEL_INFO}
+        columns["prev_level_complete"] = columns["prev_level_complete"].view(np.uint8)
+        if pictures := self._envs.render():
+            columns["rgb"] = pictures
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def get_state(self) -> list[bytes]:
+        return self._envs.get_state()
+
+    def set_state(self, states: Sequence[bytes]) -> None:
+        self._frames, self._info = self._envs.set_state(states)
+        slots = [unpack(state)[0]["slot"] for state in states]
+        self._reward = np.array([slot["reward"] for slot in slots], np.float32)
+        self._first = np.array([slot["first"] for slot in slots])
+
+    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, method)(*args, **kwargs)
+
+    def get_combos(self) -> list[tuple[str, ...]]:
+        return list(COMBOS)
+
+    def keys_to_act(self, keys_list: Sequence[Sequence[str]]) -> list[np.ndarray | None]:
+        """For each set of held keys, the first action that presses most of them and no others."""
+        possible = [[a for a, combo in enumerate(COMBOS) if set(combo) <= set(keys)] for keys in keys_list]
+        return [np.array([max(actions, key=lambda a: len(COMBOS[a]))]) for actions in possible]
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+class ProcgenEnv:
+    """The Baselines VecEnv interface. Its spaces are `gym`'s where that is installed, and Gymnasium's otherwise."""
+
+    metadata: ClassVar[dict[str, Any]] = {"render.modes": ["human", "rgb_array"], "video.frames_per_second": 15}
+
+    def __init__(self, num_envs: int, env_name: str, **options: Any) -> None:
+        self.env = ProcgenGym3Env(num_envs, env_name, **options)
+        self.num_envs = self.env.num
+        spaces = importlib.import_module("gym.spaces" if importlib.util.find_spec("gym") else "gymnasium.spaces")
+        shape = self.env.observe()[1]["rgb"].shape[1:]
+        self.observation_space = spaces.Dict({"rgb": spaces.Box(0, 255, shape, np.uint8)})
+        self.action_space = spaces.Discrete(NUM_ACTIONS)
+
+    def reset(self) -> dict[str, np.ndarray]:
+        """As in Procgen, this restarts nothing: it returns the current frames."""
+        _, observation, first = self.env.observe()
+        if not first.all():
+            warnings.warn("ProcgenEnv.reset() restarts nothing, as in Procgen; ProcgenVectorEnv's does", stacklevel=2)
+        return observation
+
+    def step_async(self, ac: Any) -> None:
+        self.env.act(ac)
+
+    def step_wait(self) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        reward, observation, first = self.env.observe()
+        return observation, reward, first, self.env.get_info()
+
+    def step(self, ac: Any) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        self.step_async(ac)
+        return self.step_wait()
+
+    def render(self, mode: str = "human") -> np.ndarray | None:
+        if mode != "rgb_array":
+            return None
+        info = self.env.get_info()[0]
+        return info["rgb"] if "rgb" in info else self.env.observe()[1]["rgb"][0]
+
+    def close(self) -> None:
+        self.env.close()

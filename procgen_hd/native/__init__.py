@@ -1,0 +1,1 @@
+"""The compiled core, which drives OpenAI's engine, and its Python handle."""

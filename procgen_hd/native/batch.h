@@ -1,0 +1,52 @@
+// Steps and draws a batch of games on a thread pool.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "engine.h"
+#include "pool.h"
+
+// What the core and Python know of one env. `Slot` in core.py mirrors it.
+struct Slot {
+    int32_t action;      // or one of the commands below
+    int32_t next_level;  // the next episode's, or -1 for a random one; set to -1 when used
+    float reward;
+    int32_t level_seed, prev_level_seed;
+    bool prev_level_complete, terminated, truncated;
+    bool first;  // the frame is an episode's first
+    bool over;   // the episode has ended and the next has not started
+};
+enum Command { skip = -1, restart = -2, redraw = -3 };
+
+inline std::atomic<int> fork_count{0};
+
+class Batch {
+  public:
+    Batch(Slot* slots, int size, int resolution, int num_threads, bool fast_painter);
+    ~Batch();
+
+    // Replaces the game objects with new ones, which have no level until they are restarted or restored.
+    void make_games(EngineOption* options, int num_options);
+    // Carries out each slot's action. `last_frames`, if given, gets the last frames of episodes that were replaced.
+    void advance(uint8_t* frames, uint8_t* last_frames, bool same_step_reset);
+    void render(int index, int size, bool smooth, uint8_t* frame);
+    Engine& engine() { return *engine_; }
+
+  private:
+    void start_episode(int index);
+    void draw(int index, int thread, uint8_t* frames);
+    Pool& pool();
+    void forget_inherited_pool();
+
+    Slot* const slots_;
+    const int size_, resolution_, num_threads_;
+    std::unique_ptr<Engine> engine_;
+    std::vector<std::vector<uint32_t>> canvases_;  // one a thread
+    std::unique_ptr<Pool> pool_;
+    int pool_fork_count_ = 0;
+};
