@@ -22,4 +22,8 @@ def test_trace(case):
         for part in (reward, terminated | truncated, info["level_seed"]):
             logic.update(part)
         episodes += (terminated | truncated).sum()
-    assert (logic.hexdigest()[:16], pixels.hexdigest()[:16], episodes) == (case["logic"], case["pixels"], case["episodes"])
+    assert (logic.hexdigest()[:16], pixels.hexdigest()[:16], episodes) == (
+        case["logic"],
+        case["pixels"],
+        case["episodes"],
+    )

@@ -78,7 +78,11 @@ class ProcgenGym3Env:
     @functools.cached_property
     def ob_space(self) -> Any:
         frames = gym3_type(self._frames.shape[1:], 256, "uint8")
-        return importlib.import_module("gym3.types").DictType(rgb=frames) if importlib.util.find_spec("gym3") else {"rgb": frames}
+        return (
+            importlib.import_module("gym3.types").DictType(rgb=frames)
+            if importlib.util.find_spec("gym3")
+            else {"rgb": frames}
+        )
 
     @functools.cached_property
     def ac_space(self) -> Any:

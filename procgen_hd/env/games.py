@@ -62,7 +62,9 @@ class Games:
         self._places = np.arange(self.size)  # each env's place in the playlist
         fast = rules.check_choice("painter", painter, ("fast", "engine")) == "fast"
         # Procgen's num_threads=0 also means the calling thread.
-        threads = usable_cores() if num_threads is None else rules.check_int("num_threads", num_threads, 0, rules.MAX_THREADS)
+        threads = (
+            usable_cores() if num_threads is None else rules.check_int("num_threads", num_threads, 0, rules.MAX_THREADS)
+        )
         self._arguments = (env_name, num_envs, resolution, num_threads, self._playlist, painter, options)
 
         self.core = Core(self.size, self.resolution, min(max(threads, 1), self.size), fast)
@@ -150,7 +152,9 @@ class Games:
 
     def _identity(self, index: int) -> dict[str, Any]:
         """What a state must share with the env that takes it. The level range travels with the state."""
-        options = {name: value for name, value in vars(self.options).items() if name not in ("num_levels", "start_level")}
+        options = {
+            name: value for name, value in vars(self.options).items() if name not in ("num_levels", "start_level")
+        }
         return {"game": self.names[index % len(self.names)], **options}
 
     def get_state(self) -> list[bytes]:
@@ -173,7 +177,9 @@ class Games:
         unpacked = [state.unpack(one) for one in states]
         for index, (header, _) in enumerate(unpacked):
             theirs, ours = header["identity"], self._identity(index)
-            if differences := [f"{key} is {theirs[key]!r}, not {ours[key]!r}" for key in ours if theirs[key] != ours[key]]:
+            if differences := [
+                f"{key} is {theirs[key]!r}, not {ours[key]!r}" for key in ours if theirs[key] != ours[key]
+            ]:
                 raise ValueError(f"state {index} is from another kind of env: its {'; '.join(differences)}")
         if not self.started:
             self.core.make_games(self._engine_options)

@@ -35,7 +35,9 @@ class ProcgenSingleEnv(gymnasium.Env[np.ndarray, Any]):
         self.observation_space = frame_space(self._games.shape[1:])
         self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         """Start a new episode; `options={"level": s}` names its level."""
         with self._games as games:
             level = reset_option(options, "level")

@@ -70,7 +70,9 @@ class ProcgenVectorEnv(VectorEnv):
         # Made on demand: its bounds take four times the memory of a step's frames.
         return frame_space(self._games.shape)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         """Start new episodes; `options={"levels": [...]}` names each env's level."""
         with self._games as games:
             frames = games.reset(seed, reset_option(options, "levels"))

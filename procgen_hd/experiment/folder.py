@@ -6,7 +6,7 @@ import fcntl
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -103,5 +103,16 @@ def is_running(folder: Path) -> bool:
     return struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK
 
 
-def is_finished(folder: Path) -> bool:
-    return (folder / RESULT).exists()
+def final_step(config: Mapping[str, Any]) -> int:
+    rollout = config["num_envs"] * config["num_steps"]
+    return config["total_timesteps"] // rollout * rollout
+
+
+def is_finished(folder: Path, config: Mapping[str, Any]) -> bool:
+    """Whether the run has trained, and been evaluated, as far as this config asks."""
+    return (folder / RESULT).exists() and read_record(folder / RESULT)["global_step"] >= final_step(config)
+
+
+def latest_script(config: Mapping[str, Any]) -> str:
+    """The digest of the script that last trained a run."""
+    return [config["script_sha256"], *config["resumed_with"]][-1]

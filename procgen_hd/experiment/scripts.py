@@ -3,10 +3,13 @@
 import hashlib
 import importlib.util
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from procgen_hd.experiment.errors import UserError, require
+from procgen_hd.experiment.folder import latest_script
 
 SHIPPED = ("ppo_procgen_hd", "softmoe_procgen", "vsop_3d")
 
@@ -23,6 +26,14 @@ def find_script(script: str | Path) -> Path:
 def script_digest(path: Path) -> str:
     """A SHA-256 that is the same for any line ending."""
     return hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
+
+
+def script_conflict(stored: Mapping[str, Any], wanted: Mapping[str, Any], script: Path) -> list[str]:
+    """An edited copy may be another method. A shipped script changes with upgrades, which must not strand runs."""
+    upgraded = stored["script"] in SHIPPED and script == find_script(stored["script"])
+    if upgraded or wanted["allow_script_change"] or wanted["script_sha256"] == latest_script(stored):
+        return []
+    return [f"{script.name} differs from the script that trained it (--allow-script-change resumes all the same)"]
 
 
 def load_script(path: Path) -> ModuleType:

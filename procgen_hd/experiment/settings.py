@@ -1,6 +1,7 @@
 """The flags that all scripts share: the task, the evaluation protocol and the bookkeeping."""
 
 import dataclasses
+import importlib.util
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -9,21 +10,23 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 import tyro
 
 from procgen_hd.env import options
+from procgen_hd.env.games import usable_cores
 from procgen_hd.experiment.errors import blame, clear_errors, require
 
 # These say where and how fast a run works, not what it learns: they may change on resume, and reports ignore them.
 EXECUTION_KEYS = frozenset({
     "run_dir", "exp_name", "track", "wandb_project_name", "wandb_entity", "capture_video", "checkpoint_seconds",
-    "num_threads", "cuda", "precision", "compile", "micro_batch_size",
+    "allow_script_change", "num_threads", "cuda", "precision", "compile", "micro_batch_size",
 })  # fmt: skip
 # What config.json records beside the settings.
-RECORD_KEYS = frozenset(
-    {"format_version", "run_id", "script", "script_sha256", "resumed_with", "num_parameters", "versions", "hardware"}
-)
+RECORD_KEYS = frozenset({
+    "format_version", "run_id", "script", "script_sha256", "resumed_with", "init_settings", "num_parameters",
+    "versions", "hardware",
+})  # fmt: skip
 MAX_EVAL_EPISODES = 1_000_000
 
-# `name: Auto[int] = AUTO` declares a flag whose default follows from other flags. `__post_init__` fills it in,
-# so the parser must allow None while the code that reads it sees a plain int.
+# `name: Auto[int] = AUTO` declares a flag whose default follows from other flags. It is filled in
+# before use, so the parser must allow None while the code that reads it sees a plain int.
 AUTO: Any = None
 T = TypeVar("T")
 if TYPE_CHECKING:
@@ -62,10 +65,12 @@ class RunSettings:
     eval_envs: int = 256
     """envs that share an evaluation's episodes"""
 
-    run_dir: str | None = None
+    run_dir: Auto[str] = AUTO
     """the run folder (default: a new one under runs/); the same command with the same folder resumes"""
-    exp_name: str | None = None
+    exp_name: Auto[str] = AUTO
     """names the default run folder and the W&B run (default: the script's name)"""
+    allow_script_change: bool = False
+    """resume with an edited copy of the script that started the run"""
     checkpoint_seconds: float = 180
     """time between checkpoints"""
     capture_video: bool = False
@@ -76,7 +81,7 @@ class RunSettings:
     """the W&B project, with --track"""
     wandb_entity: str | None = None
     """the W&B team, with --track"""
-    num_threads: int | None = None
+    num_threads: Auto[int] = AUTO
     """CPU threads for the envs and for torch (default: the cores that this process may use)"""
 
     def __post_init__(self) -> None:
@@ -85,6 +90,8 @@ class RunSettings:
             self.num_levels = 0 if self.distribution_mode == "exploration" else 1000 if hard else 200
         if self.total_timesteps is AUTO:
             self.total_timesteps = 100_000_000 if hard else 25_000_000
+        if self.num_threads is AUTO:
+            self.num_threads = usable_cores()
         with blame("--env-id"):
             options.check_choice("game", self.env_id, options.GAMES)
         with blame("--distribution-mode"):
@@ -96,6 +103,10 @@ class RunSettings:
         self.check_range("num_envs", 1, options.MAX_ENVS)
         self.check_range("eval_envs", 1, options.MAX_ENVS)
         self.check_range("num_steps", 1)
+        with blame("--num-envs and --resolution"):
+            options.check_batch_bytes(self.num_envs, self.resolution)
+        with blame("--eval-envs and --resolution"):
+            options.check_batch_bytes(min(self.eval_envs, self.eval_episodes), self.resolution)
         self.check_range("seed", 0, options.LEVEL_LIMIT)
         self.check_range("eval_episodes", 0, MAX_EVAL_EPISODES)
         self.check_range("num_evals", 1)
@@ -106,6 +117,8 @@ class RunSettings:
             f"--total-timesteps {self.total_timesteps} is less than one rollout "
             f"(--num-envs x --num-steps = {self.batch_size})",
         )
+        require(not self.track or importlib.util.find_spec("wandb"), "--track needs wandb: pip install wandb")
+        require("/" not in (self.exp_name or ""), "--exp-name cannot contain a slash; --run-dir chooses the folder")
         named = self.wandb_entity or self.wandb_project_name != RunSettings.wandb_project_name
         require(self.track or not named, "--wandb-project-name and --wandb-entity need --track")
 
@@ -114,6 +127,11 @@ class RunSettings:
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         fits = value is None or (low <= value <= high and value != math.inf)
         require(fits, f"{flag_name(name)} must be {bounds}, not {value}")
+
+    def check_minibatches(self, count: int) -> None:
+        rollout = f"the rollout (--num-envs x --num-steps = {self.batch_size})"
+        require(self.batch_size % count == 0, f"--num-minibatches {count} does not divide {rollout}")
+        require(self.batch_size > count, f"--num-minibatches {count} leaves one sample of {rollout} in each")
 
     @property
     def batch_size(self) -> int:

@@ -73,7 +73,9 @@ class Core:
         self.table = np.frombuffer(self.slots, SLOT_DTYPE)  # the same memory, by column
         self._library = library()
         self._batch = c_void_p()
-        check(self._library.hd_create(ctypes.byref(self._batch), self.slots, size, resolution, num_threads, fast_painter))
+        check(
+            self._library.hd_create(ctypes.byref(self._batch), self.slots, size, resolution, num_threads, fast_painter)
+        )
         self.close = weakref.finalize(self, self._library.hd_destroy, self._batch)
         self.close.atexit = False  # a daemon thread may still be stepping then
 

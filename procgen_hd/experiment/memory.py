@@ -1,0 +1,47 @@
+"""How much memory a run may take, and how much it took."""
+
+import resource
+from pathlib import Path
+
+import psutil
+import torch
+
+from procgen_hd.experiment.errors import require
+
+ENGINE_BYTES = 2**29  # the decoded art and the game objects
+
+
+def job_limits() -> list[int]:
+    """The limits that a scheduler or a container has set on this process."""
+    limits = [resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        for group in (Path(name), *Path(name).parents):
+            for file_name in ("memory.max", "memory.limit_in_bytes"):  # cgroup versions 2 and 1
+                path = Path("/sys/fs/cgroup", controllers, group.relative_to("/"), file_name)
+                if path.is_file() and (text := path.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return [limit for limit in limits if limit > 0]
+
+
+def require_memory(num_bytes: int, device: torch.device, what: str, flags: str) -> None:
+    """Refuse now what the kernel would kill later: it hands out memory that it does not have."""
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        used = psutil.Process().memory_info().rss
+        free = min([psutil.virtual_memory().available, *(limit - used for limit in job_limits())]) - ENGINE_BYTES
+    require(
+        num_bytes <= free,
+        f"{what} needs {num_bytes / 1e9:.1f} GB of {device.type} memory and {max(free, 0) / 1e9:.1f} GB is free; "
+        f"lower {flags}",
+    )
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: torch's allocations on a GPU, the whole process on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # ru_maxrss would include the peak of the process that started this one.
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return int(peak.split()[1]) * 1024
