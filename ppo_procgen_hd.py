@@ -16,7 +16,6 @@ from procgen_hd.analysis.dormancy import dormant_fractions, spread_indices
 from procgen_hd.analysis.scores import print_scores
 from procgen_hd.analysis.video import capture_video
 from procgen_hd.env.options import NUM_ACTIONS
-from procgen_hd.experiment.errors import require
 from procgen_hd.experiment.memory import require_memory
 from procgen_hd.experiment.randomness import seed_everything
 from procgen_hd.experiment.run import Run
