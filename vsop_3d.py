@@ -20,7 +20,7 @@ from procgen_hd.analysis.video import capture_video
 from procgen_hd.env.options import NUM_ACTIONS
 from procgen_hd.experiment.errors import require
 from procgen_hd.experiment.frame_stack import FrameStack
-from procgen_hd.experiment.memory import require_memory
+from procgen_hd.experiment.memory import keep_freed_memory, require_memory
 from procgen_hd.experiment.randomness import seed_everything
 from procgen_hd.experiment.run import Run
 from procgen_hd.experiment.settings import AUTO, Auto, RunSettings, launch
@@ -353,16 +353,18 @@ def update(
     return means | {"losses/explained_variance": explained}
 
 
-def set_up_device(args: Args, frames_per_sample: int = 1) -> torch.device:
+def set_up_device(args: Args) -> torch.device:
     args.cuda = args.cuda and torch.cuda.is_available()
     torch.set_num_threads(args.num_threads)
     if args.cuda:
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
+    else:
+        keep_freed_memory()
     # The first convolution's output is the largest tensor. Keep it in a CPU's cache, or to 1 GiB on a GPU.
-    floats = 16 * args.width * args.resolution**2 * frames_per_sample
+    floats = 16 * args.width * args.resolution**2 * args.num_frames
     if args.micro_batch_size is AUTO:
-        args.micro_batch_size = 2 ** max(0, int(math.log2((2**28 if args.cuda else 2**22) / floats)))
+        args.micro_batch_size = 2 ** max(0, int(math.log2((2**28 if args.cuda else 2**23) / floats)))
     device = torch.device("cuda" if args.cuda else "cpu")
     samples = min(args.micro_batch_size, args.batch_size // args.num_minibatches)
     require_memory(16 * floats * samples, device, "a micro-batch", "--micro-batch-size, --resolution or --width")
@@ -388,7 +390,7 @@ def speed_up(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
 
 
 def main(args: Args) -> None:
-    device = set_up_device(args, args.num_frames)
+    device = set_up_device(args)
     seed_everything(args.seed)
     rollout = Rollout(args, device)
     agent = make_agent(args.as_config()).to(device)

@@ -1,5 +1,6 @@
-"""How much memory a run may take, and how much it took."""
+"""A run's memory: how much it may take, how it is allocated, and how much it took."""
 
+import ctypes
 import resource
 from pathlib import Path
 
@@ -9,6 +10,14 @@ import torch
 from procgen_hd.experiment.errors import require
 
 ENGINE_BYTES = 2**29  # the decoded art and the game objects
+
+
+def keep_freed_memory() -> None:
+    """Have malloc reuse large blocks. By default it returns them, and the kernel zeroes every activation anew."""
+    trim_threshold, mmap_max = -1, -4  # glibc's M_TRIM_THRESHOLD and M_MMAP_MAX
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**30)
+    libc.mallopt(mmap_max, 0)
 
 
 def job_limits() -> list[int]:
