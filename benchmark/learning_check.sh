@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Shows on a CPU that each script learns starpilot. Usage: learning_check.sh [FLAGS FOR EVERY RUN]
+# It resumes where it stopped. The two halves run side by side, on one thread each.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+out=${OUT:-runs/learning_check}
+extra=("$@")
+
+train() {
+  python "$2" --env-id starpilot --num-evals 1 --eval-episodes 400 --num-threads 1 --run-dir "$out/$1" "${@:3}" "${extra[@]}"
+}
+
+# The settings behind OpenAI's published curves.
+train openai ppo_procgen_hd.py --encoder impala --width 1 --gamma 0.999 --learning-rate 5e-4 --clip-vloss \
+  --total-timesteps 524288 &
+
+small=(--resolution 32 --width 1 --num-steps 64 --total-timesteps 262144)
+train impoola ppo_procgen_hd.py "${small[@]}"
+train softmoe softmoe_procgen.py "${small[@]}"
+train vsop vsop_3d.py --preset vsop "${small[@]}"
+train vsop-3d vsop_3d.py --preset vsop-3d --num-frames 4 "${small[@]}"
+wait $!
+
+python benchmark/learning_summary.py "$out"
