@@ -18,7 +18,8 @@ if(failed)
   message(FATAL_ERROR "Could not prepare the Procgen engine. For a build with no network, see docs/install.md.")
 endif()
 
-add_library(core MODULE api.cpp batch.cpp engine.cpp pixels.cpp pool.cpp)
+add_library(core MODULE
+  api.cpp batch.cpp canvas.cpp engine.cpp engine_drawing.cpp engine_sprites.cpp painter.cpp pixels.cpp pool.cpp)
 set_target_properties(core PROPERTIES CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(core PRIVATE ${CMAKE_BINARY_DIR})
 # Fused multiply-adds would round differently from the engine's own arithmetic.

@@ -4,8 +4,10 @@
 
 #include "pixels.h"
 
-Batch::Batch(Slot* slots, int size, int resolution, int num_threads, bool)
-    : slots_(slots), size_(size), resolution_(resolution), num_threads_(num_threads), canvases_(num_threads) {}
+Batch::Batch(Slot* slots, int size, int resolution, int num_threads, bool fast_painter)
+    : slots_(slots), size_(size), resolution_(resolution), num_threads_(num_threads), backdrops_(size) {
+    if (fast_painter && can_draw_fast()) painters_.resize(num_threads);
+}
 
 Batch::~Batch() { forget_inherited_pool(); }
 
@@ -62,10 +64,12 @@ void Batch::advance(uint8_t* frames, uint8_t* last_frames, bool same_step_reset)
 }
 
 void Batch::draw(int index, int thread, uint8_t* frames) {
-    auto& canvas = canvases_[thread];
-    canvas.resize(size_t(resolution_) * resolution_);
-    engine_->game(index).render(canvas.data(), resolution_, false);
-    bgrx_to_rgb(canvas.data(), frames + index * canvas.size() * 3, canvas.size());
+    const size_t count = size_t(resolution_) * resolution_;
+    uint8_t* frame = frames + index * count * 3;
+    if (painters_.empty()) return render(index, resolution_, false, frame);
+    auto& painter = painters_[thread];
+    if (!painter) painter = std::make_unique<Painter>(resolution_);
+    bgrx_to_rgb(painter->draw(engine_->game(index), backdrops_[index]), frame, count);
 }
 
 void Batch::render(int index, int size, bool smooth, uint8_t* frame) {

@@ -1,14 +1,13 @@
 // Steps and draws a batch of games on a thread pool.
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "engine.h"
+#include "painter.h"
 #include "pool.h"
 
 // What the core and Python know of one env. `Slot` in core.py mirrors it.
@@ -46,7 +45,8 @@ class Batch {
     Slot* const slots_;
     const int size_, resolution_, num_threads_;
     std::unique_ptr<Engine> engine_;
-    std::vector<std::vector<uint32_t>> canvases_;  // one a thread
+    std::vector<std::unique_ptr<Painter>> painters_;  // one a thread; none when the engine's own is used
+    std::vector<Backdrop> backdrops_;                 // one an env
     std::unique_ptr<Pool> pool_;
     int pool_fork_count_ = 0;
 };

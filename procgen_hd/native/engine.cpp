@@ -30,13 +30,10 @@ void do_nothing(void*) {}
 
 }  // namespace
 
-struct Game::Hooks : Diversion<Game, slot::game_count> {
-    using Diversion::Diversion;
-};
-
 Game::Game(void* object) : object_(object), hooks_(new Hooks(this, object)) {
     hooks_->divert(slot::observe, do_nothing);
     hooks_->divert(slot::game_step, after_game_step);
+    hooks_->divert(slot::asset_for_type, on_new_sprite);
 }
 
 Game::~Game() = default;
@@ -59,6 +56,7 @@ void Game::after_game_step(void* object) {
 Ending Game::step(int action) {
     member<int>(object_, field::action) = action;
     ending_ = Ending::none;
+    if (new_sprites_) share_sprites();
     call(address::step, object_);
     if (ending_ != Ending::none) member<int>(object_, field::timeout) = timeout_;
     return ending_;
@@ -71,6 +69,7 @@ void Game::reset(int level) {
     if (level >= 0) low = level, high = level + 1;
     // With sequential levels, the engine would take a completed level as the cue for its successor.
     member<bool>(object_, field::step_data_level_complete) = false;
+    share_sprites();
     call(address::reset, object_);
     low = range[0], high = range[1];
 }

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
+
+#include "pixels.h"
 
 // One entry of the option list that libenv_make takes.
 struct EngineOption {
@@ -14,6 +17,12 @@ struct EngineOption {
 };
 
 enum class Ending { none, terminated, truncated };
+
+// Which cells of its grid a game is drawing, and where. Equal views put every cell in the same place.
+struct GridView {
+    float unit, view_dim, x_offset, y_offset;
+    int x, y, columns, rows;
+};
 
 // One of the engine's game objects. Any thread may use it, one at a time.
 class Game {
@@ -29,6 +38,15 @@ class Game {
     // Draws size x size pixels of 32-bit BGRX with the engine's own painter.
     void render(uint32_t* pixels, int size, bool smooth);
 
+    // Has the game draw itself with a QPainter of ours, less the entities that are off screen. When it comes to its
+    // grid, it calls `draw_grid`, and walks the cells itself only if that returns false.
+    void paint(void* qpainter, int size, const std::function<bool()>& draw_grid);
+    // For use inside `draw_grid`. Cells are counted from the view's corner, and listed row by row.
+    GridView grid_view() const;
+    void list_cells(const GridView& view, std::vector<int>& types) const;
+    RectF cell_rect(const GridView& view, int column, int row) const;
+    void draw_cell(void* qpainter, RectF rect, int type);
+
     float reward() const;
     bool level_complete() const;
     int level_seed() const;
@@ -37,11 +55,19 @@ class Game {
   private:
     struct Hooks;
     static void after_game_step(void* object);
+    static void on_new_sprite(void* object, int type, void* names);
+    static int on_first_cell(void* object, int type);
+    static int skip_cell(void* object, int type);
+    static bool on_entity(void* object, const void* entity);
+    void share_sprites();
 
     void* object_;
     std::unique_ptr<Hooks> hooks_;
     Ending ending_ = Ending::none;
     int timeout_ = 0;
+    bool new_sprites_ = false;
+    const std::function<bool()>* draw_grid_ = nullptr;
+    int paint_size_ = 0;
 };
 
 // A set of new game objects, as the official package would make from the same options.

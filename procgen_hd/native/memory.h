@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "engine.h"
 #include "layout.h"
 
 inline char* engine_base = nullptr;  // where the engine is loaded
@@ -33,6 +34,7 @@ class Diversion {
     void divert(std::size_t slot, Function* hook) {
         table_[header + slot] = reinterpret_cast<void*>(hook);
     }
+    void undivert(std::size_t slot) { table_[header + slot] = original_[slot]; }
     template <class Result = void, class... Args>
     Result original(std::size_t slot, Args... args) const {
         return reinterpret_cast<Result (*)(void*, Args...)>(original_[slot])(object_, args...);
@@ -50,4 +52,8 @@ class Diversion {
     Owner* owner_;
     void* object_;
     void** original_;
+};
+
+struct Game::Hooks : Diversion<Game, slot::game_count> {
+    using Diversion::Diversion;
 };
