@@ -8,10 +8,10 @@ from torch import nn
 
 from procgen_hd.env.options import NUM_ACTIONS
 from procgen_hd.experiment.evaluation import evaluating
+from procgen_hd.experiment.folder import DORMANT_TAG
 
 THRESHOLD = 0.025
 BATCH = 256
-TAG = "dormant/all"
 
 
 def hidden_layers(agent: nn.Module) -> dict[str, nn.Module]:
@@ -46,5 +46,5 @@ def dormant_fractions(agent: nn.Module, frames: torch.Tensor, chunk_size: int = 
             agent(chunk)
     means = {name: total / len(frames) for name, total in totals.items()}
     dormant = {f"dormant/{name}": mean / (mean.mean() + 1e-9) <= THRESHOLD for name, mean in means.items()}
-    pooled = {TAG: torch.cat(list(dormant.values()))} if dormant else {}
+    pooled = {DORMANT_TAG: torch.cat(list(dormant.values()))} if dormant else {}
     return {tag: units.double().mean().item() for tag, units in (pooled | dormant).items()}

@@ -11,7 +11,6 @@ from procgen_hd.experiment.evaluation import Config, Episodes, choose_levels, ch
 HEADS = ("policy", "value")
 EPSILON = 0.1
 GRAY = 128
-FILE = "saliency.json"
 
 
 def scale_gradient(gradient: torch.Tensor) -> torch.Tensor:
@@ -35,27 +34,26 @@ def saliency_maps(agent: nn.Module, frames: torch.Tensor) -> dict[str, torch.Ten
     }
 
 
-def masked(frame: np.ndarray, saliency: torch.Tensor, epsilon: float = EPSILON) -> np.ndarray:
-    return np.where((saliency > epsilon).numpy()[..., None], frame, np.uint8(GRAY))
+def masked(frame: np.ndarray, saliency: torch.Tensor) -> np.ndarray:
+    return np.where((saliency > EPSILON).numpy()[..., None], frame, np.uint8(GRAY))
 
 
 def measure_split(
-    agent: nn.Module, config: Config, split: str, episodes: int, epsilon: float = EPSILON, num_pictures: int = 6
+    agent: nn.Module, config: Config, split: str, episodes: int, num_pictures: int = 6
 ) -> tuple[dict[str, Any], list[list[np.ndarray]]]:
     """Mask sparsity over every frame of whole episodes, and [frame, policy mask, value mask] for a random few."""
-    ignored, count, pictures = dict.fromkeys(HEADS, 0.0), 0, []
+    ignored, count = dict.fromkeys(HEADS, 0.0), 0
+    pictures: list[list[np.ndarray]] = []
     rng, device = np.random.default_rng(0), device_of(agent)
     with evaluating(agent):
         for moment in Episodes(agent, config, choose_levels(config, split, episodes), f"saliency on {split} levels"):
             for envs in torch.from_numpy(moment.active.nonzero()[0]).to(device).split(chunk_size(config, device)):
                 maps = saliency_maps(agent, moment.stack.get(envs))
                 for head in HEADS:
-                    ignored[head] += (maps[head] <= epsilon).double().mean((1, 2)).sum().item()
+                    ignored[head] += (maps[head] <= EPSILON).double().mean((1, 2)).sum().item()
                 for index, frame in enumerate(moment.stack.history()[-1][envs].cpu().numpy()):
                     count += 1
                     place = count - 1 if count <= num_pictures else int(rng.integers(count))  # reservoir sampling
                     if place < num_pictures:
-                        pictures[place : place + 1] = [
-                            [frame, *(masked(frame, maps[h][index], epsilon) for h in HEADS)]
-                        ]
+                        pictures[place : place + 1] = [[frame, *(masked(frame, maps[h][index]) for h in HEADS)]]
     return {head: total / count for head, total in ignored.items()} | {"frames": count}, pictures

@@ -114,7 +114,8 @@ class Options:
     def for_engine(self, games: Sequence[str]) -> dict[str, str | int | bool]:
         for game in games:
             check_mode(game, self.distribution_mode)
-        values = dataclasses.asdict(self) | {"env_name": ",".join(games), "num_actions": NUM_ACTIONS}
+        values = dataclasses.asdict(self)
+        values |= {"env_name": ",".join(games), "num_actions": NUM_ACTIONS}
         values["distribution_mode"] = MODES[self.distribution_mode][0]
         if self.distribution_mode == "exploration":
             if len(set(games)) > 1:

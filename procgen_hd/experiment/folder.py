@@ -19,7 +19,9 @@ METRICS = "metrics.jsonl"
 EVAL = "eval.jsonl"
 CHECKPOINT = "checkpoint.pt"
 RESULT = "result.json"  # exists only while the run is finished
+SALIENCY = "saliency.json"
 LOCK = "lock"
+DORMANT_TAG = "dormant/all"  # in the rows of metrics.jsonl at evaluations
 
 # Linux's `struct flock` for a write lock on the whole file. Open-file locks work over NFS, end with the process
 # however it dies, and can be asked about without being taken.

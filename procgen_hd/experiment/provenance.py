@@ -11,7 +11,7 @@ import torch
 
 from procgen_hd.experiment import folder
 from procgen_hd.experiment.errors import UserError, require
-from procgen_hd.experiment.scripts import script_conflict, script_digest
+from procgen_hd.experiment.scripts import describe_script, script_conflict, script_digest
 from procgen_hd.experiment.settings import RECORD_KEYS, RunSettings, resume_conflicts
 
 
@@ -26,8 +26,7 @@ def describe(args: RunSettings, script: Path, agent: torch.nn.Module) -> dict[st
     packages = ("procgen-hd", "torch", "numpy", "gymnasium")
     return args.as_config() | {
         "run_id": secrets.token_hex(8),
-        "script": script.stem,
-        "script_sha256": script_digest(script),
+        **describe_script(script),
         "resumed_with": [],
         "num_parameters": sum(parameter.numel() for parameter in agent.parameters()),
         "versions": {"python": platform.python_version()}
@@ -36,7 +35,7 @@ def describe(args: RunSettings, script: Path, agent: torch.nn.Module) -> dict[st
     }
 
 
-def continue_config(run_dir: Path, wanted: dict[str, Any], script: Path) -> dict[str, Any]:
+def continue_config(run_dir: Path, wanted: dict[str, Any]) -> dict[str, Any]:
     """The stored record under this command's settings, or a refusal that names each difference."""
     if not (run_dir / folder.CONFIG).exists():
         for name in (folder.CHECKPOINT, folder.METRICS, folder.EVAL, folder.RESULT):
@@ -45,13 +44,14 @@ def continue_config(run_dir: Path, wanted: dict[str, Any], script: Path) -> dict
             )
         return wanted
     stored = folder.read_config(run_dir)
-    if conflicts := resume_conflicts(stored, wanted) + script_conflict(stored, wanted, script):
+    if conflicts := resume_conflicts(stored, wanted) + script_conflict(stored, wanted):
         raise UserError(
             f"{run_dir} holds a run with other settings; use another --run-dir:\n  " + "\n  ".join(conflicts)
         )
     config = wanted | {key: stored[key] for key in RECORD_KEYS - {"hardware", "versions"} if key in stored}
     if wanted["script_sha256"] != folder.latest_script(stored):
-        print(f"warning: {script.name} has changed since this run last trained", file=sys.stderr)
+        print(f"warning: {wanted['script']}.py has changed since this run last trained", file=sys.stderr)
+        config["script_shipped"] = wanted["script_shipped"]
         config["resumed_with"] = [*stored["resumed_with"], wanted["script_sha256"]]
     return config
 

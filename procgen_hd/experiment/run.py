@@ -73,7 +73,7 @@ class Run:
             require(not self.folder.is_file(), f"--run-dir {self.folder} is a file")
             self.folder.mkdir(parents=True, exist_ok=True)
             resources.enter_context(folder.locked(self.folder))
-            self.config = provenance.continue_config(self.folder, config, self.script)
+            self.config = provenance.continue_config(self.folder, config)
             self.finished = folder.is_finished(self.folder, self.config)
             if self.finished:
                 print(f"{self.folder} is already finished; raise --total-timesteps to extend it", file=sys.stderr)

@@ -28,12 +28,17 @@ def script_digest(path: Path) -> str:
     return hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
 
 
-def script_conflict(stored: Mapping[str, Any], wanted: Mapping[str, Any], script: Path) -> list[str]:
+def describe_script(path: Path) -> dict[str, Any]:
+    shipped = path.stem in SHIPPED and path == find_script(path.stem)
+    return {"script": path.stem, "script_sha256": script_digest(path), "script_shipped": shipped}
+
+
+def script_conflict(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     """An edited copy may be another method. A shipped script changes with upgrades, which must not strand runs."""
-    upgraded = stored["script"] in SHIPPED and script == find_script(stored["script"])
-    if upgraded or wanted["allow_script_change"] or wanted["script_sha256"] == latest_script(stored):
+    upgraded = stored["script_shipped"] and wanted["script_shipped"] and stored["script"] == wanted["script"]
+    if upgraded or wanted.get("allow_script_change") or wanted["script_sha256"] == latest_script(stored):
         return []
-    return [f"{script.name} differs from the script that trained it (--allow-script-change resumes all the same)"]
+    return [f"{wanted['script']}.py differs from the script that trained it; --allow-script-change accepts that"]
 
 
 def load_script(path: Path) -> ModuleType:

@@ -20,8 +20,8 @@ EXECUTION_KEYS = frozenset({
 })  # fmt: skip
 # What config.json records beside the settings.
 RECORD_KEYS = frozenset({
-    "format_version", "run_id", "script", "script_sha256", "resumed_with", "init_settings", "num_parameters",
-    "versions", "hardware",
+    "format_version", "run_id", "script", "script_sha256", "script_shipped", "resumed_with", "init_settings",
+    "num_parameters", "versions", "hardware",
 })  # fmt: skip
 MAX_EVAL_EPISODES = 1_000_000
 

@@ -82,7 +82,9 @@ def constants(unit: Any) -> dict[str, str]:
         if "DW_AT_const_value" in entry.attributes and name_of(entry) in CONSTANTS:
             value = entry.attributes["DW_AT_const_value"].value
             # A float comes as its bytes.
-            values[name_of(entry)] = f"{struct.unpack('f', bytes(value))[0]}f" if isinstance(value, list) else str(value)
+            values[name_of(entry)] = (
+                f"{struct.unpack('f', bytes(value))[0]}f" if isinstance(value, list) else str(value)
+            )
     return {name: values[name] for name in CONSTANTS}
 
 

@@ -64,13 +64,13 @@ def library() -> ctypes.CDLL:
 
 def address(array: np.ndarray) -> int:
     # Several times quicker than `array.ctypes.data`.
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
 class Core:
     def __init__(self, size: int, resolution: int, num_threads: int, fast_painter: bool) -> None:
         self.slots = (Slot * size)()
-        self.table = np.frombuffer(self.slots, SLOT_DTYPE)  # the same memory, by column
+        self.table = np.frombuffer(memoryview(self.slots), SLOT_DTYPE)  # the same memory, by column
         self._library = library()
         self._batch = c_void_p()
         check(
