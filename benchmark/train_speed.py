@@ -171,10 +171,8 @@ def main(options: Options) -> None:
             args = tyro.cli(script.Args, args=command[1:])
         if not rate:
             rate = isolated(matmul_rate, gpu, args.precision)
-            print(
-                *filter(None, hardware(torch.device("cuda" if gpu else "cpu")).values()), sep=", ")
-            print(f"{args.num_threads} threads, torch {torch.__version__}"
-            )
+            print(*filter(None, hardware(torch.device("cuda" if gpu else "cpu")).values()), sep=", ")
+            print(f"{args.num_threads} threads, torch {torch.__version__}")
             print(f"matrix multiply in {args.precision}: {rate / 1e9:,.0f} GFLOP/s\n")
             print(f"| case | minibatch | code | steps/s | ratio | peak GB | {' | '.join(PARTS)} | of matmul rate |")
             print("|---" * (7 + len(PARTS)) + "|")

@@ -48,7 +48,7 @@ class Logs:
     def __init__(self, run_dir: Path, config: dict[str, Any], entries: list[Entry], resources: contextlib.ExitStack):
         self.run_dir, self.entries = run_dir, list(entries)
         self.wandb = resources.enter_context(start_wandb(run_dir, config)) if config["track"] else None
-        self.wandb_has = self.wandb.starting_step if self.wandb else 0  # rows that reached the server before
+        self.wandb_has = self.wandb.step if self.wandb else 0  # rows that reached the server before
 
         self.files: dict[str, IO[bytes]] = {}
         for name in (folder.METRICS, folder.EVAL):
