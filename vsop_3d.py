@@ -111,6 +111,14 @@ class Args(RunSettings):
         self.check_minibatches(self.num_minibatches)
 
 
+class Conv3d(nn.Conv3d):
+    def forward(self, x: Tensor) -> Tensor:
+        # On a CPU, torch 2.13's bf16 weight gradient is wrong for exactly two time slices. Add one of zeros.
+        if x.shape[2] == 2 and torch.is_autocast_enabled("cpu"):
+            return super().forward(F.pad(x, (0, 0, 0, 0, 0, 1)))[:, :, :2]
+        return super().forward(x)
+
+
 class ResidualBlock(nn.Module):
     def __init__(self, conv: type[nn.Conv2d | nn.Conv3d], channels: int) -> None:
         super().__init__()
@@ -127,7 +135,7 @@ class Encoder(nn.Module):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
         self.stacked, self.average = config["num_frames"] > 1, config["encoder"] == "impoola"
-        conv, pool = (nn.Conv3d, nn.MaxPool3d) if self.stacked else (nn.Conv2d, nn.MaxPool2d)
+        conv, pool = (Conv3d, nn.MaxPool3d) if self.stacked else (nn.Conv2d, nn.MaxPool2d)
         channels = [3, 16 * config["width"], 32 * config["width"], 32 * config["width"]]
         stages = [
             nn.Sequential(conv(a, b, 3, padding=1), pool(3, 2, 1), ResidualBlock(conv, b), ResidualBlock(conv, b))
