@@ -1,0 +1,65 @@
+"""Sets the runs in a folder against a random policy on held-out levels, and draws their curves.
+
+Usage: learning_summary.py FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import matplotlib as mpl
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+from scipy.stats import sem
+
+from procgen_hd.analysis.plotting import COLOURS, STYLE, WIDTH
+from procgen_hd.env.options import NUM_ACTIONS
+from procgen_hd.experiment import folder
+from procgen_hd.experiment.evaluation import Episodes
+
+WINDOW = 16384  # steps in a point of a curve
+
+
+class RandomPolicy(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.logits = torch.nn.Parameter(torch.zeros(NUM_ACTIONS))
+
+    def forward(self, frames: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return self.logits.expand(len(frames), -1), None
+
+
+def training_curve(run_dir: Path) -> dict[int, float]:
+    points, total, episodes = {}, 0.0, 0
+    for row in folder.read_rows(run_dir / folder.METRICS):
+        total += row["charts/episodes"] * row.get("charts/episodic_return", 0)
+        episodes += row["charts/episodes"]
+        if row["global_step"] % WINDOW == 0 and episodes:
+            points[row["global_step"]], total, episodes = total / episodes, 0, 0
+    return points
+
+
+def main(root: Path) -> None:
+    figure = Figure(figsize=(WIDTH, 2.8), layout="constrained")
+    axes = figure.add_subplot(xlabel="Steps", ylabel="Return of training episodes")
+    print("| run | steps | minutes | last training return | held-out return | random policy |\n" + "|---" * 6 + "|")
+    for path, colour in zip(sorted(root.glob(f"*/{folder.RESULT}")), COLOURS, strict=False):
+        run_dir, result = path.parent, folder.read_record(path)
+        config, curve = folder.read_config(run_dir), training_curve(run_dir)
+        for row in folder.read_rows(run_dir / folder.EVAL):
+            if row["split"] == "test":
+                chance = Episodes(RandomPolicy(), config, row["level_seeds"], "random policy").play().returns
+                cells = [run_dir.name, f"{row['global_step']:,}"]
+                cells += [f"{result['train_seconds'] / 60 * row['global_step'] / result['global_step']:.0f}"]
+                cells += [f"{curve[row['global_step']]:.2f}"]
+                cells += [f"{sum(x) / len(x):.2f} ± {sem(x):.2f}" for x in (row["returns"], chance)]
+                print("| " + " | ".join(cells) + " |")
+        axes.plot(list(curve), list(curve.values()), color=colour, label=f"{run_dir.name}, {config['resolution']} px")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.legend()
+    figure.savefig(root / "curves.png", dpi=130)
+
+
+if __name__ == "__main__":
+    with mpl.rc_context(STYLE):
+        main(Path(sys.argv[1]))
