@@ -13,6 +13,7 @@ from procgen_hd.analysis.statistics import METRICS, Estimate, estimate
 
 Drawn = Iterator[tuple[str, str, Figure]]  # file name, caption, figure
 INTERVALS = "Intervals are 95% bootstraps over seeds."
+LEVELS = {"train": "Training levels", "test": "Held-out levels"}
 # file name: caption, and each panel's measure and label
 MEASURES = {
     "cost": (
@@ -94,7 +95,7 @@ class Figures:
                 axes.plot([low, high], [place, place], color="black", linewidth=0.8)
         figure.legend(
             [Patch(color=c) for c in colours.values()],
-            ["Training levels", "Held-out levels"],
+            LEVELS.values(),
             loc="outside upper right",
             ncols=2,
         )
@@ -126,7 +127,7 @@ class Figures:
             for method in methods:
                 points = {step: method.scores(split, self.constants, step) for step in method.steps(split)}
                 self.plot.curve(axes, method, "iqm", points)
-            axes.set_title(f"{split.title()} levels")
+            axes.set_title(LEVELS[split])
         panels[-1].sharey(panels[0])
         panels[0].set_ylabel("Normalised score (IQM)")
         panels[0].autoscale()

@@ -37,6 +37,7 @@ WIDTH = 7.0  # inches: a paper's text width
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 SHADES = ("Oranges", "Blues", "Greens", "Purples", "Greys", "RdPu")
 MARKERS = "os^DvP*X"
+DASHES = ("-", (0, (6, 1.5)), (0, (3, 1.5)), (0, (4, 1, 1, 1)), (0, (1, 1)), (0, (4, 1, 1, 1, 1, 1)))
 Value = Callable[[Method], Estimate | None]
 
 
@@ -49,7 +50,7 @@ def colours_for(all_settings: Sequence[dict[str, Any]]) -> list[Any]:
     families = collections.defaultdict(list)
     for index, settings in enumerate(all_settings):
         families[settings.get("script"), settings.get("encoder")].append(index)
-    if len(all_settings) <= len(COLOURS) and (len(families) == 1 or min(map(len, families.values())) == 1):
+    if len(all_settings) <= len(COLOURS) and sum(len(members) > 1 for members in families.values()) < 2:
         return list(COLOURS[: len(all_settings)])
     colours: dict[int, Any] = {}
     for number, members in enumerate(families.values()):
@@ -81,6 +82,13 @@ class Plotter:
         names = iter(distinguishing_names([settings for settings in shared if settings]))
         self.series_names = [next(names) if group[0].settings else group[0].name for group in self.series]
         self.series_colours = colours_for(shared)
+        self.dashes: dict[Method, Any] = dict.fromkeys(methods, "-")
+        if self.by_resolution and len(methods) > len(COLOURS):  # too many for a colour each
+            sizes = sorted({method.settings.get("resolution", 0) for method in methods}, reverse=True)
+            for group, colour in zip(self.series, self.series_colours, strict=True):
+                for method in group:
+                    self.colours[method] = colour
+                    self.dashes[method] = DASHES[sizes.index(method.settings.get("resolution", 0)) % len(DASHES)]
 
     def series_look(self, index: int) -> dict[str, Any]:
         return {"marker": MARKERS[index % len(MARKERS)]} if self.series[index][0].settings else {"linestyle": "--"}
@@ -95,12 +103,12 @@ class Plotter:
             keys = [Line2D([], [], color=self.series_colours[index], **self.series_look(index)) for index in shown]
         else:
             names = [method.name for method in methods]
-            keys = [Line2D([], [], color=self.colours[method], linewidth=3) for method in methods]
+            keys = [Line2D([], [], color=self.colours[method], linestyle=self.dashes[method]) for method in methods]
         names, columns = [wrap(name, 100) for name in names], min(columns, count)
-        rows, across = math.ceil(count / columns), max(1, min(4, len(names), 112 // (max(map(len, names)) + 7)))
+        rows, across = math.ceil(count / columns), max(1, min(4, len(names), 112 // (max(map(len, names)) + 9)))
         legend_height = 0.17 * sum(name.count("\n") + 1 for name in names) / across + 0.15
         figure = Figure(figsize=(WIDTH, rows * height + legend_height), layout="constrained")
-        figure.legend(keys, names, loc="outside lower center", ncols=across, fontsize=7)
+        figure.legend(keys, names, loc="outside lower center", ncols=across, fontsize=7, handlelength=3)
         return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
     def compare(self, axes: Axes, value: Value) -> None:
@@ -127,13 +135,23 @@ class Plotter:
         few = len(self.methods) <= 10  # more bands than that hide the lines
         if points:
             estimates = [estimate(metric, values, interval=few) for values in points.values()]
-            band(axes, list(points), estimates, self.colours[method], linewidth=1.3 if few else 0.8)
+            band(
+                axes,
+                list(points),
+                estimates,
+                self.colours[method],
+                linestyle=self.dashes[method],
+                linewidth=1.3 if few else 0.9,
+            )
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_xlabel("Steps")
 
     def rows(self, methods: Sequence[Method], columns: int) -> tuple[Figure, list[Axes]]:
         """Panels side by side, with a row for each method."""
-        names = [wrap(method.name) for method in methods]
+        counts = [len({game for game, _ in method.trials}) for method in methods]
+        # Scores over different games do not compare, so the figure itself must say so.
+        caveats = [f" ({count} of {max(counts)} games)" * (count < max(counts)) for count in counts]
+        names = [wrap(method.name) + caveat for method, caveat in zip(methods, caveats, strict=True)]
         height = 0.9 + len(names) * (0.07 + 0.12 * max(name.count("\n") + 1 for name in names))
         figure = Figure(figsize=(WIDTH, height), layout="constrained")
         panels = list(figure.subplots(1, columns, sharey=True, squeeze=False)[0])

@@ -24,10 +24,10 @@ MAX_METHODS = 500
 SCORE_COLUMNS = ["iqm", "iqm_low", "iqm_high", "mean", "median", "optimality_gap"]
 CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff }
-body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+body { max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #ddd; white-space: nowrap }
-th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 12rem }
+th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 10rem }
 .table { overflow-x: auto } .notes { background: #fff6e0; padding: .6rem 2rem; overflow-wrap: anywhere }
 figure { margin: 2.5rem 0 } img { max-width: 100% } figcaption { color: #555 }
 summary { cursor: pointer; margin: .6rem 0 }

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -203,12 +204,11 @@ class Results:
         for method in self.methods:
             games = sorted({game for other in self.methods if other.mode == method.mode for game, _ in other.trials})
             seeds, splits = sorted({seed for _, seed in method.trials}), method.splits
-            gaps = []
-            for game in games:
-                for seed in seeds:
-                    trial = method.trials.get((game, seed))
-                    absent = [split for split in splits if trial is None or split not in trial.returns]
-                    if absent:
-                        gaps.append(f"{game} seed {seed}" + ("" if trial is None else f" ({absent[0]})"))
+            absent = [game for game in games if not method.on(game).trials]
+            gaps = [f"all of {', '.join(absent)}"] if absent else []
+            for game, seed in itertools.product(sorted(set(games) - set(absent)), seeds):
+                trial = method.trials.get((game, seed))
+                lacks = [split for split in splits if trial is None or split not in trial.returns]
+                gaps += [f"{game} seed {seed}" + (f" ({lacks[0]})" if trial else "")] if lacks else []
             if gaps:
-                self.notes.append(f"missing from {method.name}, whose scores cover only the rest: {', '.join(gaps)}")
+                self.notes.append(f"missing from {method.name}, whose scores cover only the rest: {'; '.join(gaps)}")
