@@ -5,7 +5,9 @@ python benchmark/train_speed.py --only impoola-2-64 --flags='--precision bf16 --
 """
 
 import collections
+import contextlib
 import dataclasses
+import io
 import multiprocessing
 import shlex
 import tempfile
@@ -19,6 +21,7 @@ import torch
 import tyro
 from torch.utils.flop_counter import FlopCounterMode
 
+from procgen_hd.experiment.evaluation import Episodes, evaluation_plan
 from procgen_hd.experiment.memory import peak_memory
 from procgen_hd.experiment.provenance import hardware
 from procgen_hd.experiment.run import Run
@@ -40,6 +43,7 @@ CASES = {
     "vsop3d-1-96": "vsop_3d --resolution 96",
     "vsop3dplus-2-64": "vsop_3d --preset vsop-3d-plus",
 }
+DEFAULT_CASE = "impoola-2-64"
 PARTS = ("acting", "env", "forward", "backward", "optimiser")
 BASELINE_BYTES = 8e9
 
@@ -96,7 +100,7 @@ class Clock:
 def measure(command: list[str], plain: bool) -> dict[str, float]:
     """Runs in a process of its own, so that peak memory and the allocator's state are this case's alone."""
     script: Any = load_script(find_script(command[0]))
-    with tempfile.TemporaryDirectory() as run_dir:
+    with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stderr(io.StringIO()):  # no progress bar
         args = tyro.cli(script.Args, args=[*command[1:], "--eval-episodes", "0", "--run-dir", run_dir])
         device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         clock = Clock(args, device)
@@ -119,6 +123,26 @@ def measure(command: list[str], plain: bool) -> dict[str, float]:
             script.main(args)
     result = {"speed": args.batch_size * len(clock.seconds) / sum(clock.seconds), "memory": peak_memory(device)}
     return result | {name: clock.parts[name] / clock.split_seconds for name in PARTS}
+
+
+def evaluation_speed(command: list[str]) -> float:
+    """Steps a second of a real evaluation, idle envs at its end included."""
+    script = load_script(find_script(command[0]))
+    args = tyro.cli(script.Args, args=command[1:])
+    device = script.set_up_device(args)
+    episodes = Episodes(script.make_agent(args.as_config()).to(device), args.as_config(), range(args.eval_envs), "")
+    episodes.make_envs().reset()  # decodes the art
+    start = time.perf_counter()
+    return episodes.play().lengths.sum() / (time.perf_counter() - start)
+
+
+def print_evaluation_share(command: list[str], args: Any, training_speed: float) -> None:
+    speed = isolated(evaluation_speed, command)
+    episodes = 2 * sum(evaluation_plan(args.num_iterations, args.num_evals, args.eval_episodes).values())
+    print(f"\nevaluating {DEFAULT_CASE}: {speed:,.0f} steps/s; its projected share of a default run's time")
+    for length in (250, 500, 1000, 2000):
+        seconds = episodes * length / speed
+        print(f"  with episodes of {length} steps: {seconds / (seconds + args.total_timesteps / training_speed):.1%}")
 
 
 def flops_per_step(script: Any, args: Any) -> float:
@@ -160,7 +184,7 @@ def isolated(function: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def main(options: Options) -> None:
-    rate = 0.0
+    rate, default_run = 0.0, None
     for name in options.only:
         command = [*CASES[name].split(), *shlex.split(options.flags)]
         script = load_script(find_script(command[0]))
@@ -179,12 +203,16 @@ def main(options: Options) -> None:
         results = {
             code: isolated(measure, command, code == "plain") for code in ("plain", "ours")[not options.baseline :]
         }
+        if name == DEFAULT_CASE:
+            default_run = (command, args, results["ours"]["speed"])
         for code, result in results.items():
             ratio = f"{result['speed'] / results['plain']['speed']:.2f}" if options.baseline else ""
             shares = [result[part] for part in PARTS] + [result["speed"] * flops_per_step(script, args) / rate]
             cells = [name, args.batch_size // args.num_minibatches, code, f"{result['speed']:,.1f}", ratio]
             cells += [f"{result['memory'] / 1e9:.2f}", *(f"{share:.0%}" for share in shares)]
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if default_run:
+        print_evaluation_share(*default_run)
 
 
 if __name__ == "__main__":

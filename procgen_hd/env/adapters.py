@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from procgen_hd.env.options import MAX_SEED, NUM_ACTIONS, check_int
+from procgen_hd.env.options import NUM_ACTIONS
 from procgen_hd.env.state import unpack
 from procgen_hd.env.vector import LEVEL_INFO, ProcgenVectorEnv
 
@@ -42,7 +42,6 @@ class ProcgenGym3Env:
         paint_vel_info: bool = False,
         distribution_mode: str = "hard",
         *,
-        rand_seed: int | None = None,
         obs_width: int | None = None,
         obs_height: int | None = None,
         debug: bool = False,
@@ -71,8 +70,7 @@ class ProcgenGym3Env:
         )
         self.num = self._envs.num_envs
         self.combos = self.get_combos()
-        seed = None if rand_seed is None else check_int("rand_seed", rand_seed, -(2**31), MAX_SEED) & MAX_SEED
-        self._frames, self._info = self._envs.reset(seed=seed)
+        self._frames, self._info = self._envs.reset()
         self._reward, self._first = np.zeros(self.num, np.float32), np.ones(self.num, bool)
 
     @functools.cached_property

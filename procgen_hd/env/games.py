@@ -45,6 +45,7 @@ class Games:
         num_threads: int | None,
         levels: Sequence[int] | None,
         painter: str,
+        rand_seed: int | None,
         options: dict[str, Any],
     ) -> None:
         self.names = rules.check_games(env_name)
@@ -59,13 +60,16 @@ class Games:
         self.options = rules.Options(**options)
         self._engine_options = self.options.for_engine(self.names)
         self._playlist = None if levels is None else check_levels(levels, 0)
+        self._first_seed = (
+            None if rand_seed is None else rules.check_int("rand_seed", rand_seed, -(2**31), rules.MAX_SEED)
+        )
         self._places = np.arange(self.size)  # each env's place in the playlist
         fast = rules.check_choice("painter", painter, ("fast", "engine")) == "fast"
         # Procgen's num_threads=0 also means the calling thread.
         threads = (
             usable_cores() if num_threads is None else rules.check_int("num_threads", num_threads, 0, rules.MAX_THREADS)
         )
-        self._arguments = (env_name, num_envs, resolution, num_threads, self._playlist, painter, options)
+        self._arguments = (env_name, num_envs, resolution, num_threads, self._playlist, painter, rand_seed, options)
 
         self.core = Core(self.size, self.resolution, min(max(threads, 1), self.size), fast)
         self.table = self.core.table
@@ -122,8 +126,8 @@ class Games:
         chosen = None if levels is None else self.per_env_levels(levels)
         if seed is not None or not self.started:
             # A game object remembers a little of earlier episodes, so only new ones replay exactly.
-            seed = secrets.randbits(31) if seed is None else rules.check_int("seed", seed, 0, rules.MAX_SEED)
-            self.core.make_games(self._engine_options | {"rand_seed": seed})
+            seed = self._first_seed if seed is None else rules.check_int("seed", seed, 0, rules.MAX_SEED)
+            self.core.make_games(self._engine_options | {"rand_seed": secrets.randbits(31) if seed is None else seed})
             self.table["next_level"] = -1
             self._places = np.arange(self.size)
         if chosen is not None:

@@ -26,12 +26,13 @@ class ProcgenSingleEnv(gymnasium.Env[np.ndarray, Any]):
         render_mode: str | None = None,
         smooth_render: bool = False,
         painter: str = "fast",
+        rand_seed: int | None = None,
         **options: Any,
     ) -> None:
         self.metadata = dict(RENDER_METADATA)  # Gymnasium's vector envs write into their first env's
         self.render_mode = check_render_mode(render_mode)
         self._smooth_render = bool(smooth_render)
-        self._games = Games(env_name, 1, resolution, 1, levels, painter, options)
+        self._games = Games(env_name, 1, resolution, 1, levels, painter, rand_seed, options)
         self.observation_space = frame_space(self._games.shape[1:])
         self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
 

@@ -49,6 +49,7 @@ class ProcgenVectorEnv(VectorEnv):
         render_mode: str | None = None,
         smooth_render: bool = False,
         painter: str = "fast",
+        rand_seed: int | None = None,
         **options: Any,
     ) -> None:
         mode = AutoresetMode(autoreset_mode)
@@ -58,7 +59,7 @@ class ProcgenVectorEnv(VectorEnv):
         self._same_step = mode == AutoresetMode.SAME_STEP
         self.render_mode = check_render_mode(render_mode)
         self._smooth_render = bool(smooth_render)
-        self._games = Games(env_name, num_envs, resolution, num_threads, levels, painter, options)
+        self._games = Games(env_name, num_envs, resolution, num_threads, levels, painter, rand_seed, options)
         self.num_envs = self._games.size
         self._everyone = np.ones(self.num_envs, bool)
         self.single_observation_space = frame_space(self._games.shape[1:])

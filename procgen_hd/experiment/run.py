@@ -22,7 +22,7 @@ from procgen_hd.experiment import checkpoint, folder, provenance
 from procgen_hd.experiment.errors import UserError, require
 from procgen_hd.experiment.evaluation import device_of, evaluate, evaluation_plan
 from procgen_hd.experiment.logs import Logs
-from procgen_hd.experiment.memory import peak_memory
+from procgen_hd.experiment.memory import peak_memory, require_memory
 from procgen_hd.experiment.randomness import RandomStreams
 from procgen_hd.experiment.settings import RunSettings, learning_settings
 from procgen_hd.experiment.training_envs import TrainingEnvs
@@ -68,6 +68,8 @@ class Run:
         with contextlib.ExitStack() as resources:
             resources.callback(self.envs.envs.close)
             config = provenance.describe(self.args, self.script, self.agent)
+            # Adam's two moments, the boundary's copy of them and the weights, and the checkpoint made from that.
+            require_memory(32 * config["num_parameters"], self.device, "this network", "--width or --resolution")
             if self.args.init_from and not (self.folder / folder.CHECKPOINT).exists():
                 config["init_settings"] = self.copy_weights(Path(self.args.init_from).expanduser())
             require(not self.folder.is_file(), f"--run-dir {self.folder} is a file")
@@ -122,10 +124,8 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self.resources:
-            if error is None:
-                return
-            self.signal_number = self.signal_number or signal.SIGINT
-            self.save()  # whatever went wrong, the last boundary was sound
+            self.signal_number = self.signal_number or signal.SIGINT  # from here on, signals do not interrupt
+            self.save()  # however the loop ended, the last boundary was sound
             if isinstance(error, KeyboardInterrupt):
                 step = self.progress["iteration"] * self.args.batch_size
                 again = f"--run-dir {shlex.quote(str(self.folder))}"
@@ -133,7 +133,8 @@ class Run:
                 sys.exit(128 + self.signal_number)
             if isinstance(error, torch.OutOfMemoryError):
                 raise UserError("the GPU is out of memory; lower --micro-batch-size") from None
-            raise error  # so that W&B sees the failure
+            if error is not None:
+                raise error  # so that W&B sees the failure
 
     def iterations(self) -> Iterator[int]:
         """The iterations left, counted from 0. Logging, evaluation and checkpoints happen between them."""
@@ -141,8 +142,8 @@ class Run:
             return
         recent: collections.deque[tuple[float, float]] = collections.deque()
         total = folder.final_step(self.config)
-        interval = 0.1 if sys.stderr.isatty() else 60
-        with tqdm(total=total, initial=self.global_step, unit="step", unit_scale=True, mininterval=interval) as bar:
+        pace: Any = {} if sys.stderr.isatty() else {"mininterval": 60, "maxinterval": math.inf}  # spare log files
+        with tqdm(total=total, initial=self.global_step, unit="step", unit_scale=True, **pace) as bar:
             self.evaluate_if_due()
             while self.iteration < self.args.num_iterations:
                 self.iteration += 1
