@@ -307,7 +307,7 @@ def speed_up(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     compiled = torch.compile(function, mode="reduce-overhead" if args.cuda else None, dynamic=False)
 
     def step(*inputs: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()  # the last call's outputs have been used
+        torch.compiler.cudagraph_mark_step_begin()  # a CUDA graph may now overwrite its last outputs
         return compiled(*inputs)
 
     return step

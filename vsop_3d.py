@@ -198,10 +198,8 @@ class Agent(nn.Module):
             self.dense.power_iteration()
         if not self.dropout:
             return None
-        ones = self.dense.bias.new_ones
-        return F.dropout(ones(self.dense.in_features), self.dropout), F.dropout(
-            ones(self.dense.out_features), self.dropout
-        )
+        before, after = (self.dense.weight.new_ones(size) for size in (self.dense.in_features, self.dense.out_features))
+        return F.dropout(before, self.dropout), F.dropout(after, self.dropout)
 
     def features(self, frames: Tensor) -> Tensor:
         pixels = frames.movedim(-1, 1) / 255  # the moved view is channels-last already
@@ -275,7 +273,7 @@ def collect(
         rollout.rewards[t], rollout.ended[t] = envs.step(rollout.actions[t])
         stack.push(envs.frames, first=rollout.ended[t])
     rollout.values[-1] = act(agent, stack.get(), None, args.micro_batch_size)[2]
-    if args.clear_stack:
+    if args.clear_stack:  # a stack reaches back no further than its episode's first frame
         first_rows = rollout.ended[:-1] * torch.arange(past + 1, past + args.num_steps)[:, None]
         rollout.earliest[1:] = first_rows.cummax(0).values
 
@@ -306,6 +304,7 @@ def compute_loss(
     logits, values = agent.heads(agent.features(frames), masks)
     log_policy = logits.log_softmax(1)
     entropy = -(log_policy.exp() * log_policy).sum(1).mean()
+
     log_probs = log_policy.gather(1, batch["actions"][:, None]).squeeze(1)
     log_ratio = log_probs - batch["log_probs"]
     ratio = log_ratio.exp()
@@ -348,10 +347,8 @@ def update(
             optimizer.zero_grad(set_to_none=False)
             for start in range(0, len(samples), args.micro_batch_size):
                 part = slice(start, start + args.micro_batch_size)
-                frames = rollout.observations(samples[part])
-                loss, logged = compute_loss(
-                    args, agent, frames, masks, {name: x[part] for name, x in minibatch.items()}
-                )
+                frames, columns = rollout.observations(samples[part]), {name: x[part] for name, x in minibatch.items()}
+                loss, logged = compute_loss(args, agent, frames, masks, columns)
                 share = len(frames) / len(samples)
                 (share * loss).backward()
                 means |= {tag: means.get(tag, 0) + x * (share / num_updates) for tag, x in logged.items()}
@@ -391,7 +388,7 @@ def speed_up(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     compiled = torch.compile(function, mode="reduce-overhead" if args.cuda else None, dynamic=False)
 
     def step(*inputs: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()  # the last call's outputs have been used
+        torch.compiler.cudagraph_mark_step_begin()  # a CUDA graph may now overwrite its last outputs
         return compiled(*inputs)
 
     return step

@@ -1,6 +1,6 @@
 #include "canvas.h"
 
-#include "memory.h"
+#include "access.h"
 
 struct Canvas::Hooks : Diversion<Canvas, slot::raster_count> {
     using Diversion::Diversion;
@@ -8,7 +8,8 @@ struct Canvas::Hooks : Diversion<Canvas, slot::raster_count> {
 
 Canvas::Canvas(int size, Listener& listener) : listener_(listener), pixels_(size_t(size) * size + CANVAS_PADDING) {
     void* const no_cleanup = nullptr;
-    call(address::image_construct, image_, pixels(), size, size, 4 * size, constant::Format_RGB32, no_cleanup, no_cleanup);
+    call(address::image_construct, image_, pixels(), size, size, 4 * size, constant::Format_RGB32, no_cleanup,
+         no_cleanup);
     call(address::painter_construct, painter_, image_);
     hooks_ = std::make_unique<Hooks>(this, call<void*>(address::painter_engine, painter_));
     hooks_->divert(slot::draw_image, on_image);

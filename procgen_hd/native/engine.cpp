@@ -6,7 +6,7 @@
 #include <climits>
 #include <stdexcept>
 
-#include "memory.h"
+#include "access.h"
 
 namespace {
 

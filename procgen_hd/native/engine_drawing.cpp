@@ -1,5 +1,5 @@
 // The bridge's part in fast drawing: it lets our painter take over a game's walk through its grid.
-#include "memory.h"
+#include "access.h"
 
 void Game::paint(void* qpainter, int size, const std::function<bool()>& draw_grid) {
     int& grid_width = member<int>(object_, field::grid_w);
@@ -46,8 +46,14 @@ bool Game::on_entity(void* object, const void* entity) {
 
 GridView Game::grid_view() const {
     auto real = [&](size_t offset) { return member<float>(object_, offset); };
-    GridView view{real(field::unit), real(field::view_dim), real(field::x_off), real(field::y_off), 0, 0,
-                  member<int>(object_, field::main_width), member<int>(object_, field::main_height)};
+    GridView view{real(field::unit),
+                  real(field::view_dim),
+                  real(field::x_off),
+                  real(field::y_off),
+                  0,
+                  0,
+                  member<int>(object_, field::main_width),
+                  member<int>(object_, field::main_height)};
     if (member<bool>(object_, field::options_center_agent)) {
         // A moving camera sees one cell past each edge of the screen, with its bounds cut towards zero.
         const float reach = real(field::visibility) / 2.0 + 1;
@@ -65,7 +71,8 @@ void Game::list_cells(const GridView& view, std::vector<int>& types) const {
     types.assign(view.columns * view.rows, member<int>(object_, field::out_of_bounds_object));
     const int left = std::max(view.x, 0), right = std::min(view.x + view.columns, width);
     for (int y = std::max(view.y, 0); left < right && y < std::min(view.y + view.rows, height); y++)
-        std::copy(grid + y * width + left, grid + y * width + right, &types[(y - view.y) * view.columns + left - view.x]);
+        std::copy(grid + y * width + left, grid + y * width + right,
+                  &types[(y - view.y) * view.columns + left - view.x]);
 }
 
 RectF Game::cell_rect(const GridView& view, int column, int row) const {

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <tuple>
 
-#include "memory.h"
+#include "access.h"
 
 namespace {
 

@@ -12,8 +12,8 @@ bool same(const T* a, const T* b, size_t count = 1) {
 }
 
 bool covers(const Shape& shape, const Box& box) {
-    return shape.paint.kind != Paint::premultiplied && shape.across.begin <= box.left && shape.across.end >= box.right &&
-           shape.down.begin <= box.top && shape.down.end >= box.bottom;
+    return shape.paint.kind != Paint::premultiplied && shape.across.begin <= box.left &&
+           shape.across.end >= box.right && shape.down.begin <= box.top && shape.down.end >= box.bottom;
 }
 
 const Tile* find_tile(const std::vector<Tile>& tiles, int type) {
@@ -102,7 +102,8 @@ bool Painter::identify_tiles(Game& game) {
     bool known = true;
     scenery_.tiles.clear();
     const auto end = scenery_.cells.end();
-    for (auto at = scenery_.cells.begin(); at != end; at = std::find_if(at, end, [&](int type) { return type != *at; })) {
+    for (auto at = scenery_.cells.begin(); at != end;
+         at = std::find_if(at, end, [&](int type) { return type != *at; })) {
         if (find_tile(scenery_.tiles, *at)) continue;
         probe_ = {0, true, any_colour, cell};
         game.draw_cell(canvas_.qpainter(), cell, *at);
@@ -111,7 +112,11 @@ bool Painter::identify_tiles(Game& game) {
         const bool within = r.x >= cell.x && r.y >= cell.y && r.x + r.width <= cell.x + cell.width &&
                             r.y + r.height <= cell.y + cell.height;
         known &= probe_.plain && probe_.shapes <= 1 && (image ? whole : within);
-        scenery_.tiles.push_back({*at, !probe_.shapes ? Tile::blank : whole ? Tile::whole_cell : Tile::other, probe_.paint});
+        scenery_.tiles.push_back({*at,
+                                  !probe_.shapes ? Tile::blank
+                                  : whole        ? Tile::whole_cell
+                                                 : Tile::other,
+                                  probe_.paint});
     }
     mode_ = before;
     return known;
@@ -142,7 +147,8 @@ Box Painter::changed_cells(Game& game, const Scenery& old) const {
 }
 
 void Painter::draw_under(const Box& clip) {
-    for (const Shape& shape : scenery_.under) draw_shape(shape.paint, shape.across, shape.down, clip, canvas_.pixels(), size_);
+    for (const Shape& shape : scenery_.under)
+        draw_shape(shape.paint, shape.across, shape.down, clip, canvas_.pixels(), size_);
 }
 
 // Neighbours overlap a little, so the order is the game's own: column by column.

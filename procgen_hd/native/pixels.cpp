@@ -27,7 +27,8 @@ AVX2 inline __m256i over_255(__m256i x) {
 // source + under * (255 - source's alpha) / 255
 AVX2 inline __m256i blend(__m256i source, __m256i under) {
     const __m256i low = _mm256_set1_epi16(0xff);
-    const __m256i alpha_bytes = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x80038003, 0x80078007, 0x800b800b, 0x800f800f));
+    const __m256i alpha_bytes =
+        _mm256_broadcastsi128_si256(_mm_setr_epi32(0x80038003, 0x80078007, 0x800b800b, 0x800f800f));
     const __m256i rest = _mm256_xor_si256(_mm256_shuffle_epi8(source, alpha_bytes), low);
     const __m256i even = _mm256_srli_epi16(over_255(_mm256_mullo_epi16(_mm256_and_si256(under, low), rest)), 8);
     const __m256i odd = _mm256_andnot_si256(low, over_255(_mm256_mullo_epi16(_mm256_srli_epi16(under, 8), rest)));
@@ -65,7 +66,8 @@ bool clip_span(Span& span, int begin, int end) {
 }
 
 AVX2 std::size_t convert_eights(const uint32_t* from, uint8_t* to, std::size_t count) {
-    const __m256i order = _mm256_broadcastsi128_si256(_mm_setr_epi8(2, 1, 0, 6, 5, 4, 10, 9, 8, 14, 13, 12, 0, 0, 0, 0));
+    const __m256i order =
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(2, 1, 0, 6, 5, 4, 10, 9, 8, 14, 13, 12, 0, 0, 0, 0));
     const __m256i close_gap = _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 0, 0);
     std::size_t i = 0;
     for (; i + 11 <= count; i += 8) {  // each store spills 8 bytes into the next three pixels
