@@ -160,4 +160,5 @@ class ProcgenVectorEnv(VectorEnv):
             return tuple(games.render(index, self._smooth_render) for index in range(self.num_envs))
 
     def close_extras(self, **_: Any) -> None:
-        self._games.close()
+        if hasattr(self, "_games"):  # older Gymnasium also closes an env whose arguments were refused
+            self._games.close()
