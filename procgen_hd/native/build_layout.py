@@ -14,6 +14,7 @@ ADDRESSES = {
     "reset": "_ZN4Game5resetEv",
     "render_to_buf": "_ZN4Game13render_to_bufEPviib",
     "draw_image": "_ZN17BasicAbstractGame10draw_imageERN9ProcGenQt8QPainterERNS0_6QRectFEfbiiff",
+    "draw_entity": "_ZN17BasicAbstractGame11draw_entityERN9ProcGenQt8QPainterERKSt10shared_ptrI6EntityE",
     "get_screen_rect": "_ZN17BasicAbstractGame15get_screen_rectEfffff",
     "get_object_rect": "_ZN17BasicAbstractGame15get_object_rectERKSt10shared_ptrI6EntityE",
     "color_rgba": "_ZNK9ProcGenQt6QColor4rgbaEv",
@@ -27,6 +28,10 @@ ADDRESSES = {
     "painter_engine": "_ZNK9ProcGenQt8QPainter11paintEngineEv",
     "painter_opacity": "_ZNK9ProcGenQt8QPainter7opacityEv",
     "painter_transform": "_ZNK9ProcGenQt8QPainter14worldTransformEv",
+    "painter_translate": "_ZN9ProcGenQt8QPainter9translateERKNS_7QPointFE",
+    "painter_rotate": "_ZN9ProcGenQt8QPainter6rotateEd",
+    "painter_reset_transform": "_ZN9ProcGenQt8QPainter14resetTransformEv",
+    "painter_set_opacity": "_ZN9ProcGenQt8QPainter10setOpacityEd",
     "transform_type": "_ZNK9ProcGenQt10QTransform4typeEv",
 }
 RASTER = "_ZN9ProcGenQt18QRasterPaintEngine"
@@ -41,6 +46,7 @@ SLOTS = {
             "asset_for_type": "_ZN17BasicAbstractGame14asset_for_typeEiRSt6vectorISsSaISsEE",
             "image_for_type": "_ZN17BasicAbstractGame14image_for_typeEi",
             "theme_for_grid_obj": "_ZN17BasicAbstractGame18theme_for_grid_objEi",
+            "get_tile_aspect_ratio": "_ZN17BasicAbstractGame21get_tile_aspect_ratioERKSt10shared_ptrI6EntityE",
             "should_draw_entity": "_ZN17BasicAbstractGame18should_draw_entityERKSt10shared_ptrI6EntityE",
         },
     ),
@@ -57,6 +63,7 @@ SLOTS = {
 # (source file, class): members, nested ones with dots
 FIELDS = {
     ("vecgame.cpp", "VecGame"): ["games"],
+    ("entity.cpp", "Entity"): ["rotation", "alpha"],
     ("game.cpp", "Game"): [
         "action", "cur_time", "timeout", "level_seed_low", "level_seed_high", "current_level_seed", "prev_level_seed",
         "step_data.reward", "step_data.done", "step_data.level_complete", "options.use_sequential_levels",
@@ -69,7 +76,7 @@ FIELDS = {
     ],
 }  # fmt: skip
 # Named constants and enumerators that basic-abstract-game.cpp sees.
-CONSTANTS = ["INVALID_OBJ", "RENDER_EPS", "Format_RGB32", "Format_ARGB32_Premultiplied"]
+CONSTANTS = ["INVALID_OBJ", "RENDER_EPS", "PI", "Format_RGB32", "Format_ARGB32_Premultiplied"]
 
 
 def name_of(entry: Any) -> str:

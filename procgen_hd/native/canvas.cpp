@@ -37,9 +37,25 @@ bool Canvas::is_plain(const RectF& rect) const {
            !call<int>(address::transform_type, call<const void*>(address::painter_transform, painter_));
 }
 
+void Canvas::draw_with_effects(RectF rect, const void* image, const RectF* part, int flags) {
+    if (!listener_.on_other_shape()) return;
+    if (effects.opacity != 1) call(address::painter_set_opacity, painter_, effects.opacity);
+    if (effects.turned) {
+        const double centre[] = {rect.x + rect.width / 2, rect.y + rect.height / 2};
+        call(address::painter_translate, painter_, centre);
+        call(address::painter_rotate, painter_, effects.degrees);
+        rect.x = -rect.width / 2, rect.y = -rect.height / 2;
+    }
+    hooks_->original(slot::draw_image, &rect, image, part, flags);
+    if (effects.turned) call(address::painter_reset_transform, painter_);
+    if (effects.opacity != 1) call(address::painter_set_opacity, painter_, 1.0);
+}
+
 // The games always draw a whole image, so `part` gives its size.
 void Canvas::on_image(void* engine, const RectF* rect, const void* image, const RectF* part, int flags) {
     Canvas& canvas = Hooks::owner_of(engine);
+    if (canvas.effects.turned || canvas.effects.opacity != 1)
+        return canvas.draw_with_effects(*rect, image, part, flags);
     const int format = call<int>(address::image_format, image);
     const bool opaque = format == constant::Format_RGB32;
     const bool scaled = (rect->width != part->width || rect->height != part->height) && part->width > 1;

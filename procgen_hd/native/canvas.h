@@ -21,12 +21,19 @@ class Canvas {
     uint32_t* pixels() { return pixels_.data(); }
     void* qpainter() { return painter_; }
 
+    // Applied to each image that is drawn, about its centre.
+    struct {
+        bool turned = false;
+        double degrees = 0, opacity = 1;
+    } effects;
+
   private:
     struct Hooks;
     static void on_image(void* engine, const RectF* rect, const void* image, const RectF* part, int flags);
     static void on_fill(void* engine, const RectF* rect, const void* colour);
     template <std::size_t Slot, class... Args>
     static void pass_to_qt(void* engine, Args... args);
+    void draw_with_effects(RectF rect, const void* image, const RectF* part, int flags);
     bool is_plain(const RectF& rect) const;
 
     Listener& listener_;

@@ -16,6 +16,8 @@ struct EngineOption {
     void* data;
 };
 
+class Canvas;
+
 enum class Ending { none, terminated, truncated };
 
 // Which cells of its grid a game is drawing, and where. Equal views put every cell in the same place.
@@ -38,9 +40,9 @@ class Game {
     // Draws size x size pixels of 32-bit BGRX with the engine's own painter.
     void render(uint32_t* pixels, int size, bool smooth);
 
-    // Has the game draw itself with a QPainter of ours, less the entities that are off screen. When it comes to its
+    // Has the game draw itself on a canvas of ours, less the entities that are off screen. When it comes to its
     // grid, it calls `draw_grid`, and walks the cells itself only if that returns false.
-    void paint(void* qpainter, int size, const std::function<bool()>& draw_grid);
+    void paint(Canvas& canvas, int size, const std::function<bool()>& draw_grid);
     // For use inside `draw_grid`. Cells are counted from the view's corner, and listed row by row.
     GridView grid_view() const;
     void list_cells(const GridView& view, std::vector<int>& types) const;
@@ -59,6 +61,7 @@ class Game {
     static int on_first_cell(void* object, int type);
     static int skip_cell(void* object, int type);
     static bool on_entity(void* object, const void* entity);
+    bool draw_with_effects(const void* entity);
     void share_sprites();
 
     void* object_;
@@ -67,6 +70,7 @@ class Game {
     int timeout_ = 0;
     bool new_sprites_ = false;
     const std::function<bool()>* draw_grid_ = nullptr;
+    Canvas* canvas_ = nullptr;
     int paint_size_ = 0;
 };
 

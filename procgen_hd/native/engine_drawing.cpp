@@ -1,17 +1,21 @@
 // The bridge's part in fast drawing: it lets our painter take over a game's walk through its grid.
-#include "access.h"
+#include <utility>
 
-void Game::paint(void* qpainter, int size, const std::function<bool()>& draw_grid) {
+#include "access.h"
+#include "canvas.h"
+
+void Game::paint(Canvas& canvas, int size, const std::function<bool()>& draw_grid) {
     int& grid_width = member<int>(object_, field::grid_w);
     int& outside = member<int>(object_, field::out_of_bounds_object);
     const int kept[] = {grid_width, outside};
     draw_grid_ = &draw_grid;
+    canvas_ = &canvas;
     paint_size_ = size;
     hooks_->divert(slot::theme_for_grid_obj, on_first_cell);
     hooks_->divert(slot::should_draw_entity, on_entity);
 
     const int screen[] = {0, 0, size - 1, size - 1};  // a QRect
-    hooks_->original(slot::game_draw, qpainter, screen);
+    hooks_->original(slot::game_draw, canvas.qpainter(), screen);
 
     hooks_->undivert(slot::theme_for_grid_obj);
     hooks_->undivert(slot::should_draw_entity);
@@ -41,7 +45,22 @@ bool Game::on_entity(void* object, const void* entity) {
     // No turn or stretch that a game gives a sprite takes it this far outside its rectangle.
     const double margin = std::abs(r.width) + std::abs(r.height) + 1, size = game.paint_size_;
     if (r.x > size + margin || r.y > size + margin || r.x + r.width < -margin || r.y + r.height < -margin) return false;
-    return game.hooks_->original<bool>(slot::should_draw_entity, entity);
+    return !game.draw_with_effects(entity) && game.hooks_->original<bool>(slot::should_draw_entity, entity);
+}
+
+// To turn or fade a sprite, a game saves and restores its painter. That is slow, and its reference counts are shared
+// by all threads. So the game draws the entity plain, and the canvas adds the effects.
+bool Game::draw_with_effects(const void* entity) {
+    const void* fields = static_cast<const std::shared_ptr<void>*>(entity)->get();
+    float &rotation = member<float>(fields, field::rotation), &alpha = member<float>(fields, field::alpha);
+    if (rotation == 0 && alpha == 1) return false;
+    if (hooks_->original<float>(slot::get_tile_aspect_ratio, entity) != 0) return false;
+    const float kept[] = {std::exchange(rotation, 0), std::exchange(alpha, 1)};
+    canvas_->effects = {kept[0] != 0, kept[0] * 180 / constant::PI, kept[1]};
+    call(address::draw_entity, object_, canvas_->qpainter(), entity);
+    canvas_->effects = {};
+    rotation = kept[0], alpha = kept[1];
+    return true;
 }
 
 GridView Game::grid_view() const {

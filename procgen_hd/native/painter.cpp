@@ -33,7 +33,7 @@ const uint32_t* Painter::draw(Game& game, Backdrop& backdrop) {
         Game& game;
         Backdrop& backdrop;
     } frame{game, backdrop};  // few enough captures for std::function not to allocate
-    game.paint(canvas_.qpainter(), size_, [this, &frame] { return draw_scenery(frame.game, frame.backdrop); });
+    game.paint(canvas_, size_, [this, &frame] { return draw_scenery(frame.game, frame.backdrop); });
     stop_holding();
     return canvas_.pixels();
 }
