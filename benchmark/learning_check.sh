@@ -7,12 +7,17 @@ out=${OUT:-runs/learning_check}
 extra=("$@")
 
 train() {
-  python "$2" --env-id starpilot --num-evals 1 --eval-episodes 400 --num-threads 1 --run-dir "$out/$1" "${@:3}" "${extra[@]}"
+  python "$2" --env-id starpilot --num-evals 1 --eval-episodes 400 --num-threads 1 --run-dir "$out/$1" \
+    "${@:3}" "${extra[@]}"
 }
 
 # The settings behind OpenAI's published curves.
-train openai ppo_procgen_hd.py --encoder impala --width 1 --gamma 0.999 --learning-rate 5e-4 --clip-vloss \
-  --total-timesteps 524288 &
+openai=(--encoder impala --width 1 --gamma 0.999 --learning-rate 5e-4 --clip-vloss)
+{
+  grep -qs '"total_timesteps": 655360' "$out/openai/config.json" ||
+    train openai ppo_procgen_hd.py "${openai[@]}" --total-timesteps 524288
+  train openai ppo_procgen_hd.py "${openai[@]}" --total-timesteps 655360
+} &
 
 small=(--resolution 32 --width 1 --num-steps 64 --total-timesteps 262144)
 train impoola ppo_procgen_hd.py "${small[@]}"

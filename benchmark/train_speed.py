@@ -173,7 +173,8 @@ def matmul_rate(gpu: bool, precision: str) -> float:
 def one_minibatch(args: Any) -> list[str]:
     """Flags for a rollout of the largest minibatch, up to the paper's, that the baseline can take in 8 GB."""
     floats = 16 * args.width * args.resolution**2 * getattr(args, "num_frames", 1)  # the first layer's output
-    each = floats * (12.5 if getattr(args, "num_frames", 1) > 1 else 19.5)  # fitted to the peaks that are printed
+    # Bytes for each of those, fitted to the peaks that are printed.
+    each = floats * (12.5 if getattr(args, "num_frames", 1) > 1 else 23.5 if hasattr(args, "num_experts") else 19.5)
     samples = min((BASELINE_BYTES - 0.9e9) / each, args.batch_size // args.num_minibatches)
     return ["--num-minibatches", "1", "--num-steps", str(max(1, int(samples // args.num_envs)))]
 
