@@ -163,9 +163,9 @@ def matmul_rate(gpu: bool, precision: str) -> float:
     x = torch.randn(size, size, dtype=dtype, device="cuda" if gpu else "cpu")
     image, kernel = x.view(1, -1, 32, size).permute(0, 3, 1, 2), x[:, :, None, None]
     best = float("inf")
-    for product in [lambda: x @ x, lambda: torch.conv2d(image, kernel)] * 30:
+    for product in [lambda: x @ x, lambda: torch.conv2d(image, kernel)] * 200:
         start = time.perf_counter()
-        product().flatten(0, 0)[0].sum().item()
+        product()[0].sum().item()
         best = min(best, time.perf_counter() - start)
     return 2 * size**3 / best
 
