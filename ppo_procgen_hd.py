@@ -16,6 +16,7 @@ from procgen_hd.analysis.dormancy import dormant_fractions, spread_indices
 from procgen_hd.analysis.scores import print_scores
 from procgen_hd.analysis.video import capture_video
 from procgen_hd.env.options import NUM_ACTIONS
+from procgen_hd.experiment.layers import CACHE_FLOATS, Conv2d
 from procgen_hd.experiment.memory import keep_freed_memory, require_memory
 from procgen_hd.experiment.randomness import seed_everything
 from procgen_hd.experiment.run import Run
@@ -85,8 +86,8 @@ class Args(RunSettings):
 class ResidualBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.conv0 = nn.Conv2d(channels, channels, 3, padding=1)
-        self.conv1 = nn.Conv2d(channels, channels, 3, padding=1)
+        self.conv0 = Conv2d(channels, channels, 3, padding=1)
+        self.conv1 = Conv2d(channels, channels, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.conv1(self.conv0(x.relu()).relu_())
@@ -95,7 +96,7 @@ class ResidualBlock(nn.Module):
 def make_backbone(stage_channels: list[int]) -> nn.Sequential:
     """Impala's ResNet. Each stage halves the picture, rounding up."""
     stages = [
-        nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.MaxPool2d(3, 2, padding=1), ResidualBlock(b), ResidualBlock(b))
+        nn.Sequential(Conv2d(a, b, 3, padding=1), nn.MaxPool2d(3, 2, padding=1), ResidualBlock(b), ResidualBlock(b))
         for a, b in zip([3, *stage_channels], stage_channels, strict=False)
     ]
     return nn.Sequential(*stages)
@@ -270,7 +271,7 @@ def set_up_device(args: Args) -> torch.device:
     # The first convolution's output is the largest tensor. Keep it in a CPU's cache, or to 1 GiB on a GPU.
     floats = 16 * args.width * args.resolution**2
     if args.micro_batch_size is AUTO:
-        args.micro_batch_size = 2 ** max(0, int(math.log2((2**28 if args.cuda else 2**22) / floats)))
+        args.micro_batch_size = 2 ** max(0, int(math.log2((2**28 if args.cuda else CACHE_FLOATS) / floats)))
     device = torch.device("cuda" if args.cuda else "cpu")
     samples = min(args.micro_batch_size, args.batch_size // args.num_minibatches)
     require_memory(16 * floats * samples, device, "a micro-batch", "--micro-batch-size, --resolution or --width")

@@ -20,6 +20,7 @@ from procgen_hd.analysis.video import capture_video
 from procgen_hd.env.options import NUM_ACTIONS
 from procgen_hd.experiment.errors import require
 from procgen_hd.experiment.frame_stack import FrameStack
+from procgen_hd.experiment.layers import CACHE_FLOATS, Conv2d, Conv3d
 from procgen_hd.experiment.memory import keep_freed_memory, require_memory
 from procgen_hd.experiment.randomness import seed_everything
 from procgen_hd.experiment.run import Run
@@ -111,16 +112,8 @@ class Args(RunSettings):
         self.check_minibatches(self.num_minibatches)
 
 
-class Conv3d(nn.Conv3d):
-    def forward(self, x: Tensor) -> Tensor:
-        # On a CPU, torch 2.13's bf16 weight gradient is wrong for exactly two time slices. Add one of zeros.
-        if x.shape[2] == 2 and torch.is_autocast_enabled("cpu"):
-            return super().forward(F.pad(x, (0, 0, 0, 0, 0, 1)))[:, :, :2]
-        return super().forward(x)
-
-
 class ResidualBlock(nn.Module):
-    def __init__(self, conv: type[nn.Conv2d | nn.Conv3d], channels: int) -> None:
+    def __init__(self, conv: type[Conv2d | Conv3d], channels: int) -> None:
         super().__init__()
         self.conv0 = conv(channels, channels, 3, padding=1)
         self.conv1 = conv(channels, channels, 3, padding=1)
@@ -135,7 +128,7 @@ class Encoder(nn.Module):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
         self.stacked, self.average = config["num_frames"] > 1, config["encoder"] == "impoola"
-        conv, pool = (Conv3d, nn.MaxPool3d) if self.stacked else (nn.Conv2d, nn.MaxPool2d)
+        conv, pool = (Conv3d, nn.MaxPool3d) if self.stacked else (Conv2d, nn.MaxPool2d)
         channels = [3, 16 * config["width"], 32 * config["width"], 32 * config["width"]]
         stages = [
             nn.Sequential(conv(a, b, 3, padding=1), pool(3, 2, 1), ResidualBlock(conv, b), ResidualBlock(conv, b))
@@ -369,7 +362,7 @@ def set_up_device(args: Args) -> torch.device:
     # The first convolution's output is the largest tensor. Keep it in a CPU's cache, or to 1 GiB on a GPU.
     floats = 16 * args.width * args.resolution**2 * args.num_frames
     if args.micro_batch_size is AUTO:
-        args.micro_batch_size = 2 ** max(0, int(math.log2((2**28 if args.cuda else 2**23) / floats)))
+        args.micro_batch_size = 2 ** max(0, int(math.log2((2**28 if args.cuda else 2 * CACHE_FLOATS) / floats)))
     device = torch.device("cuda" if args.cuda else "cpu")
     samples = min(args.micro_batch_size, args.batch_size // args.num_minibatches)
     require_memory(16 * floats * samples, device, "a micro-batch", "--micro-batch-size, --resolution or --width")

@@ -15,12 +15,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest import mock
 
 import plain_training
 import torch
 import tyro
 from torch.utils.flop_counter import FlopCounterMode
 
+from procgen_hd.experiment import layers
 from procgen_hd.experiment.evaluation import Episodes, evaluation_plan
 from procgen_hd.experiment.memory import peak_memory
 from procgen_hd.experiment.provenance import hardware
@@ -146,10 +148,10 @@ def print_evaluation_share(command: list[str], args: Any, training_speed: float)
 
 
 def flops_per_step(script: Any, args: Any) -> float:
-    """One pass to act, and a forward and a backward pass in each epoch."""
+    """One pass to act, and a forward and a backward pass in each epoch, counted as direct convolutions."""
     agent = script.make_agent(args.as_config() | {"precision": "fp32"}).eval()
     frames = torch.zeros(1, getattr(args, "num_frames", 1), args.resolution, args.resolution, 3).squeeze(1)
-    with FlopCounterMode(display=False) as counter:
+    with mock.patch.object(layers, "AVX2", False), FlopCounterMode(display=False) as counter:
         logits, value = agent(frames)
         forward = counter.get_total_flops()
         (logits.sum() + value.sum()).backward()
@@ -197,7 +199,7 @@ def main(options: Options) -> None:
         if not rate:
             rate = isolated(matmul_rate, gpu, args.precision)
             print(*filter(None, hardware(torch.device("cuda" if gpu else "cpu")).values()), sep=", ")
-            print(f"{args.num_threads} threads, torch {torch.__version__}")
+            print(f"{args.num_threads} threads, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}")
             print(f"matrix multiply in {args.precision}: {rate / 1e9:,.0f} GFLOP/s\n")
             print(f"| case | minibatch | code | steps/s | ratio | peak GB | {' | '.join(PARTS)} | of matmul rate |")
             print("|---" * (7 + len(PARTS)) + "|")
