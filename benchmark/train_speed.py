@@ -45,6 +45,7 @@ CASES = {
     "vsop3d-1-96": "vsop_3d --resolution 96",
     "vsop3dplus-2-64": "vsop_3d --preset vsop-3d-plus",
 }
+EXTRA_CASES = ("softmoe-2-100", "vsop3d-1-96")  # on request, to keep the table under half an hour
 DEFAULT_CASE = "impoola-2-64"
 PARTS = ("acting", "env", "forward", "backward", "optimiser")
 BASELINE_BYTES = 8e9
@@ -52,7 +53,7 @@ BASELINE_BYTES = 8e9
 
 @dataclasses.dataclass
 class Options:
-    only: tuple[str, ...] = tuple(CASES)
+    only: tuple[str, ...] = tuple(name for name in CASES if name not in EXTRA_CASES)
     """the cases to time"""
     flags: str = ""
     """more flags for the scripts"""

@@ -46,7 +46,7 @@ def output_and_gradients(layer, x):
 def test_winograd_at_any_size_and_layout(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(winograd, "PART_FLOATS", rng.choice([50, 3000, 2**18]))
-    sizes = [rng.randint(1, 11) for _ in range(rng.choice([2, 3]))]
+    sizes = [rng.randint(1, 13) for _ in range(rng.choice([2, 3]))]
     layer = (nn.Conv2d, nn.Conv3d)[len(sizes) - 2](rng.randint(1, 9), rng.randint(1, 9), 3, padding=1)
     x = torch.randn(rng.randint(1, 7), *sizes, layer.in_channels).movedim(-1, 1)
     x = x.contiguous() if seed % 2 else x
@@ -62,6 +62,7 @@ def test_winograd_at_any_size_and_layout(seed, monkeypatch):
     [
         ((9, 48, 13, 13), ["convolve", "gradients"]),
         ((3, 64, 5, 9, 9), ["convolve", "gradients"]),
+        ((2, 48, 6, 12, 12), ["convolve", "gradients"]),
         ((9, 32, 16, 16), ["gradients"]),
         ((9, 16, 2, 16, 16), ["gradients"]),
         ((9, 3, 64, 64), []),

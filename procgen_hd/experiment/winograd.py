@@ -6,6 +6,7 @@ back. The result is the ordinary convolution's, to rounding.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 # By the outputs in a tile; infinity is one more. Points this near 1 round less than the usual integers.
-POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 6: (0, 1, -1, 1 / 2, -1 / 2, 2, -2)}
 PART_FLOATS = 2**18  # of a batch at a time, so that its transforms stay in cache
 
 
-def tile_length(size: int) -> int:
-    return 4 if size > 2 else 2
+def tile_lengths(sizes: Sequence[int]) -> list[int]:
+    """Tiles of 6 save most, but waste more where they overhang, and round too much if time has them as well."""
+    return [6 if size % 6 == 0 and axis >= -2 else 4 if size > 2 else 2 for axis, size in enumerate(sizes, -len(sizes))]
 
 
 def powers(tile: int, count: int) -> np.ndarray:
@@ -28,12 +30,12 @@ def powers(tile: int, count: int) -> np.ndarray:
     return np.vstack([np.vander(POINTS[tile], count, increasing=True), np.eye(count)[-1]])
 
 
-def over_tiles(matrix: np.ndarray, size: int, padding: int, lines: int) -> Any:
+def over_tiles(matrix: np.ndarray, tile: int, size: int, padding: int, lines: int) -> Any:
     """Applies a small matrix to every tile of many lines: (lines, size) to (the matrix's rows, lines, tiles)."""
-    starts = range(0, size, tile_length(size))
+    starts = range(0, size, tile)
     rows = np.zeros((len(matrix), len(starts), size + matrix.shape[1]))
-    for tile, start in enumerate(starts):
-        rows[:, tile, start : start + matrix.shape[1]] = matrix.round(12)  # so that zeros are exact
+    for index, start in enumerate(starts):
+        rows[:, index, start : start + matrix.shape[1]] = matrix.round(12)  # so that zeros are exact
     return sparse.vstack([sparse.kron(sparse.eye_array(lines), row[:, padding:][:, :size], "csr") for row in rows])
 
 
@@ -54,10 +56,10 @@ class Product:
 def products(shape: torch.Size, of_input: bool) -> tuple[Product, Product]:
     """From the positions of an input or an output, (B, *sizes), to (points, tiles); and the transpose of that."""
     (lines, *sizes), points, matrices = shape, 1, []
-    for size in sizes:
-        tile = tile_length(size)
+    for size, tile in zip(sizes, tile_lengths(sizes), strict=True):
         small = np.linalg.inv(powers(tile, tile + 2)).T if of_input else powers(tile, tile)
-        matrices.append(sparse.kron(sparse.eye_array(points), over_tiles(small, size, int(of_input), lines), "csr"))
+        along_axis = over_tiles(small, tile, size, int(of_input), lines)
+        matrices.append(sparse.kron(sparse.eye_array(points), along_axis, "csr"))
         points, lines = points * len(small), lines * math.ceil(size / tile)
     return Product(matrices), Product([matrix.T for matrix in reversed(matrices)])
 
@@ -65,7 +67,7 @@ def products(shape: torch.Size, of_input: bool) -> tuple[Product, Product]:
 @functools.cache
 def kernel_matrix(sizes: torch.Size) -> Tensor:
     """(points, taps)."""
-    return torch.from_numpy(functools.reduce(np.kron, [powers(tile_length(n), 3) for n in sizes]).astype(np.float32))
+    return torch.from_numpy(functools.reduce(np.kron, [powers(n, 3) for n in tile_lengths(sizes)]).astype(np.float32))
 
 
 def to_points(x: Tensor, of_input: bool) -> Tensor:
