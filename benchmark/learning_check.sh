@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Shows on a CPU that each script learns starpilot. Usage: learning_check.sh [FLAGS FOR EVERY RUN]
-# It resumes where it stopped. The two halves run side by side, on one thread each.
+# It resumes where it stopped. Two halves run side by side, on one thread each, and the last run takes both.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 out=${OUT:-runs/learning_check}
@@ -25,5 +25,6 @@ train softmoe softmoe_procgen.py "${small[@]}"
 train vsop vsop_3d.py --preset vsop "${small[@]}"
 train vsop-3d vsop_3d.py --preset vsop-3d --num-frames 4 "${small[@]}"
 wait $!
+train openai-seed2 ppo_procgen_hd.py "${openai[@]}" --total-timesteps 524288 --seed 2 --num-threads 2
 
 python benchmark/learning_summary.py "$out"
