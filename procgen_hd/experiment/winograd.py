@@ -1,4 +1,4 @@
-"""Convolution with kernel 3 and padding 1, in a quarter of the multiplications or fewer (Lavin and Gray, 2016).
+"""Convolution with kernel 3 and padding 1, in about a quarter of the multiplications (Lavin and Gray, 2016).
 
 Along each axis, a tile of the input and the kernel are taken to values at a few points, multiplied there, and taken
 back. The result is the ordinary convolution's, to rounding.
